@@ -1,0 +1,174 @@
+//! The plugin's side of NRI, through which the container runtime announces sandboxes and containers.
+
+mod wire;
+
+#[allow(dead_code)]
+mod pb {
+    tonic::include_proto!("nri");
+}
+
+use std::{io, path::PathBuf};
+
+use prost::Message as _;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tonic::Code;
+use wire::{Channel, Kind, Message, Wire};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the connection to the runtime failed")]
+    Io(#[from] io::Error),
+    #[error("the runtime sent a message that cannot be decoded")]
+    Decode(#[from] prost::DecodeError),
+    #[error("the runtime sent a message of {0} bytes; the limit is 4 MiB")]
+    TooLarge(u32),
+    #[error("the runtime refused the plugin: {0}")]
+    Refused(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sandbox {
+    pub id: String,
+    pub pod_uid: String,
+    /// Absent for a pod on the host's network, and in most stop events.
+    pub netns: Option<PathBuf>,
+}
+
+impl From<pb::PodSandbox> for Sandbox {
+    fn from(pod: pb::PodSandbox) -> Self {
+        let mut namespaces = pod.linux.unwrap_or_default().namespaces.into_iter();
+        let netns = namespaces.find(|namespace| namespace.r#type == "network" && !namespace.path.is_empty());
+        Self { id: pod.id, pod_uid: pod.uid, netns: netns.map(|namespace| namespace.path.into()) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Event {
+    /// The sandbox existed when the plugin connected. It may have stopped long ago.
+    Found,
+    /// An error fails the sandbox.
+    Starting,
+    /// An error fails the container.
+    CreatingContainer,
+    Stopping,
+}
+
+pub trait Plugin {
+    fn on(&self, event: Event, sandbox: Sandbox) -> impl Future<Output = Result<(), String>> + Send;
+}
+
+/// Registers, then serves the runtime until the connection fails or the runtime shuts the plugin down.
+pub async fn run(socket: impl AsyncRead + AsyncWrite + Unpin, name: &str, plugin: &impl Plugin) -> Result<(), Error> {
+    let mut wire = Wire::new(socket);
+    let register = pb::Request {
+        service: "nri.pkg.api.v1alpha1.Runtime".into(),
+        method: "RegisterPlugin".into(),
+        payload: pb::RegisterPluginRequest { plugin_name: name.into(), plugin_idx: "10".into() }.encode_to_vec(),
+    };
+    wire.send(Kind::Request, Message { channel: Channel::Runtime, call: 1, body: register.encode_to_vec() }).await?;
+
+    loop {
+        // The runtime's first call can overtake its reply to the registration.
+        let message = wire.receive().await?;
+        if message.channel == Channel::Runtime {
+            match pb::Response::decode(&*message.body)?.status {
+                Some(status) if status.code != 0 => return Err(Error::Refused(status.message)),
+                _ => continue,
+            }
+        }
+        let request = pb::Request::decode(&*message.body)?;
+        let response = answer(&request, plugin).await?;
+        wire.send(Kind::Response, Message { body: response.encode_to_vec(), ..message }).await?;
+        if request.method == "Shutdown" {
+            return Ok(());
+        }
+    }
+}
+
+async fn answer(request: &pb::Request, plugin: &impl Plugin) -> Result<pb::Response, Error> {
+    use pb::Event::{CreateContainer, RemovePodSandbox, RunPodSandbox, StopPodSandbox};
+
+    let success = |payload| pb::Response { status: Some(pb::Status::default()), payload };
+    let failure = |code: Code, message| pb::Response {
+        status: Some(pb::Status { code: code.into(), message }),
+        payload: Vec::new(),
+    };
+    let payload = request.payload.as_slice();
+    let (event, pod) = match request.method.as_str() {
+        "Configure" => {
+            let wanted = [RunPodSandbox, StopPodSandbox, RemovePodSandbox, CreateContainer];
+            let events = wanted.into_iter().map(|event| 1 << (event as i32 - 1)).sum();
+            return Ok(success(pb::ConfigureResponse { events }.encode_to_vec()));
+        }
+        "Synchronize" => {
+            let request = pb::SynchronizeRequest::decode(payload)?;
+            for pod in request.pods {
+                // An error here would disconnect the plugin, for one pod's sake.
+                let _ = plugin.on(Event::Found, pod.into()).await;
+            }
+            return Ok(success(pb::SynchronizeResponse { more: request.more }.encode_to_vec()));
+        }
+        "Shutdown" => return Ok(success(Vec::new())),
+        // Before NRI 0.12, all sandbox events come through this one method.
+        "StateChange" => {
+            let change = pb::StateChangeEvent::decode(payload)?;
+            match change.event() {
+                RunPodSandbox => (Event::Starting, change.pod),
+                StopPodSandbox | RemovePodSandbox => (Event::Stopping, change.pod),
+                _ => return Ok(success(Vec::new())),
+            }
+        }
+        "RunPodSandbox" => (Event::Starting, pb::PodRequest::decode(payload)?.pod),
+        "StopPodSandbox" | "RemovePodSandbox" => (Event::Stopping, pb::PodRequest::decode(payload)?.pod),
+        "CreateContainer" => (Event::CreatingContainer, pb::PodRequest::decode(payload)?.pod),
+        other => return Ok(failure(Code::Unimplemented, format!("no method {other}"))),
+    };
+    Ok(match plugin.on(event, pod.unwrap_or_default().into()).await {
+        Ok(()) => success(Vec::new()),
+        Err(message) => failure(Code::Unknown, message),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Fails every event, and says what it saw.
+    struct Echo;
+
+    impl Plugin for Echo {
+        async fn on(&self, event: Event, sandbox: Sandbox) -> Result<(), String> {
+            Err(format!("{event:?} {} {:?}", sandbox.pod_uid, sandbox.netns))
+        }
+    }
+
+    fn pod() -> pb::PodSandbox {
+        let namespaces = vec![pb::LinuxNamespace { r#type: "network".into(), path: "/run/netns/a".into() }];
+        pb::PodSandbox { uid: "u".into(), linux: Some(pb::LinuxPodSandbox { namespaces }), ..Default::default() }
+    }
+
+    async fn call(method: &str, message: impl prost::Message) -> (pb::Status, Vec<u8>) {
+        let request = pb::Request { method: method.into(), payload: message.encode_to_vec(), ..Default::default() };
+        let response = answer(&request, &Echo).await.unwrap();
+        (response.status.unwrap(), response.payload)
+    }
+
+    #[tokio::test]
+    async fn old_and_new_runtimes_announce_a_sandbox_alike() {
+        let (old, _) = call("StateChange", pb::StateChangeEvent { event: 1, pod: Some(pod()) }).await;
+        let (new, _) = call("RunPodSandbox", pb::PodRequest { pod: Some(pod()) }).await;
+        assert_eq!(old, pb::Status { code: 2, message: r#"Starting u Some("/run/netns/a")"#.into() });
+        assert_eq!(old, new);
+    }
+
+    #[tokio::test]
+    async fn synchronize_outlives_a_failed_pod_and_echoes_more() {
+        let (status, payload) = call("Synchronize", pb::SynchronizeRequest { pods: vec![pod()], more: true }).await;
+        assert_eq!((status.code, payload), (0, vec![0x10, 1]));
+    }
+
+    #[tokio::test]
+    async fn unknown_methods_are_unimplemented() {
+        assert_eq!(call("UpdatePodSandbox", ()).await.0.code, 12);
+    }
+}
