@@ -1,0 +1,5 @@
+//! The Kubernetes vocabulary that the agent and the controller share.
+
+pub mod kueue;
+pub mod names;
+pub mod quantity;

@@ -1,0 +1,78 @@
+//! Names that users' manifests depend on, and the rules that Kubernetes sets for names.
+
+use sha2::{Digest, Sha256};
+
+pub const GPU_DRIVER: &str = "gpu.nvidia.com";
+pub const NIC_DRIVER: &str = "dra.net";
+pub const GPU_CLASS: &str = "gpu.nvidia.com";
+pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
+
+/// Device attribute: the number that a GPU shares with its nearest NICs.
+pub const RAIL: &str = "berth.dev/rail";
+/// Device attribute and node label: the NVLink domain.
+pub const CLIQUE: &str = "berth.dev/clique";
+pub const RACK_LABEL: &str = "berth.dev/rack";
+pub const BLOCK_LABEL: &str = "berth.dev/block";
+pub const LAYOUT_LABEL: &str = "berth.dev/layout";
+
+pub const KUEUE_PREFIX: &str = "kueue.x-k8s.io/";
+pub const QUEUE_NAME_LABEL: &str = "kueue.x-k8s.io/queue-name";
+pub const JOB_UID_LABEL: &str = "kueue.x-k8s.io/job-uid";
+pub const IN_USE_FINALIZER: &str = "kueue.x-k8s.io/resource-in-use";
+
+pub const MAX_LABEL_VALUE: usize = 63;
+pub const MAX_OBJECT_NAME: usize = 253;
+
+/// The first `digits` hexadecimal digits of a stable hash.
+pub fn short_hash(text: &str, digits: usize) -> String {
+    Sha256::digest(text).iter().map(|byte| format!("{byte:02x}")).collect::<String>().chars().take(digits).collect()
+}
+
+/// Cuts a valid name down to `limit` bytes. Different names stay different.
+pub fn shorten(name: &str, limit: usize) -> String {
+    if name.len() <= limit {
+        return name.to_owned();
+    }
+    let hash = short_hash(name, 8);
+    let head = &name[..name.floor_char_boundary(limit.saturating_sub(hash.len() + 1))];
+    format!("{}-{hash}", trim_to_alphanumeric(head))
+}
+
+/// Makes any text a label value, the way NVIDIA's feature discovery spells product names.
+pub fn label_value(text: &str) -> String {
+    let kept: String = text.chars().filter(|c| c.is_ascii_alphanumeric() || "-_. ".contains(*c)).collect();
+    shorten(trim_to_alphanumeric(&kept.split_whitespace().collect::<Vec<_>>().join("-")), MAX_LABEL_VALUE)
+}
+
+fn trim_to_alphanumeric(text: &str) -> &str {
+    text.trim_matches(|c: char| !c.is_ascii_alphanumeric())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn product_names_read_as_nvidia_spells_them() {
+        assert_eq!(label_value("NVIDIA H100 80GB HBM3"), "NVIDIA-H100-80GB-HBM3");
+        assert_eq!(label_value("Standard PC (i440FX + PIIX, 1996)\n"), "Standard-PC-i440FX-PIIX-1996");
+    }
+
+    #[test]
+    fn long_names_that_differ_at_the_end_stay_different() {
+        let long = "n".repeat(100);
+        assert_ne!(label_value(&format!("{long}1")), label_value(&format!("{long}2")));
+    }
+
+    proptest! {
+        #[test]
+        fn any_text_becomes_a_valid_label_value(text in "[ -~é\n]{0,200}") {
+            let value = label_value(&text);
+            prop_assert!(value.len() <= MAX_LABEL_VALUE);
+            prop_assert_eq!(trim_to_alphanumeric(&value), &value);
+            prop_assert!(value.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)));
+        }
+    }
+}

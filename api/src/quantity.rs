@@ -1,0 +1,185 @@
+//! Kubernetes quantities as exact integers, in thousandths of a unit.
+
+use std::borrow::Cow;
+
+use k8s_openapi::apimachinery::pkg::api::resource;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+
+/// The largest quantity that Kubernetes holds: 2^63 - 1 units.
+pub const MAX_MILLIS: u128 = i64::MAX as u128 * 1000;
+const MAX_LENGTH: usize = 64;
+
+const BINARY: [&str; 7] = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+/// Powers of 1000, from 10^-9.
+const DECIMAL: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
+
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error("is not a quantity; write one like 8, 500m or 126Gi")]
+    Malformed,
+    #[error("is negative; write 0 or more")]
+    Negative,
+    #[error("is too large; the limit is 2^63 - 1")]
+    TooLarge,
+}
+
+/// Rounds up to a thousandth, as Kubernetes does.
+pub fn parse(text: &str) -> Result<u128, Error> {
+    let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
+    let (number, suffix) =
+        unsigned.split_at(unsigned.find(|c| !matches!(c, '0'..='9' | '.')).unwrap_or(unsigned.len()));
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    if text.len() > MAX_LENGTH || fraction.contains('.') || whole.len() + fraction.len() == 0 {
+        return Err(Error::Malformed);
+    }
+    let (kibi, exponent) = scale(suffix).ok_or(Error::Malformed)?;
+
+    // Decimal digits, least significant first: 64 of them times 2^60 fit in no integer type.
+    let mut digits: Vec<u32> = whole.chars().chain(fraction.chars()).rev().filter_map(|c| c.to_digit(10)).collect();
+    if digits.iter().all(|digit| *digit == 0) {
+        return Ok(0);
+    }
+    if text.starts_with('-') {
+        return Err(Error::Negative);
+    }
+    for _ in 0..kibi {
+        digits.extend([0; 4]);
+        let mut carry = 0;
+        for digit in &mut digits {
+            carry += *digit * 1024;
+            (*digit, carry) = (carry % 10, carry / 10);
+        }
+    }
+
+    let lowest_power = exponent + 3 - i64::try_from(fraction.len()).map_err(|_| Error::Malformed)?;
+    let (mut millis, mut inexact) = (0_u128, false);
+    for (power, digit) in (lowest_power..).zip(digits).filter(|(_, digit)| *digit != 0) {
+        match power {
+            ..0 => inexact = true,
+            0..24 => millis += u128::from(digit) * (0..power).fold(1, |place, _| place * 10),
+            _ => return Err(Error::TooLarge),
+        }
+    }
+    Some(millis + u128::from(inexact)).filter(|millis| *millis <= MAX_MILLIS).ok_or(Error::TooLarge)
+}
+
+/// A suffix as a power of 1024 and a power of ten.
+fn scale(suffix: &str) -> Option<(usize, i64)> {
+    if let Some(kibi) = BINARY.iter().position(|known| *known == suffix) {
+        return Some((kibi, 0));
+    }
+    match (-9..).step_by(3).zip(DECIMAL).find(|(_, known)| *known == suffix) {
+        Some((exponent, _)) => Some((0, exponent)),
+        None => suffix.strip_prefix(['e', 'E'])?.parse::<i32>().ok().map(|exponent| (0, exponent.into())),
+    }
+}
+
+/// Spells an amount of `resource` in the canonical form that the API server would give back.
+pub fn format(resource: &str, millis: u128) -> String {
+    let bytes = matches!(resource, "memory" | "ephemeral-storage") || resource.starts_with("hugepages-");
+    let (mut value, base, suffixes) = match millis {
+        0 => return "0".to_owned(),
+        _ if bytes && millis.is_multiple_of(1_024_000) => (millis / 1000, 1024, &BINARY[..]),
+        _ => (millis, 1000, &DECIMAL[2..]),
+    };
+    let mut suffix = 0;
+    while value.is_multiple_of(base) && suffix + 1 < suffixes.len() {
+        (value, suffix) = (value / base, suffix + 1);
+    }
+    format!("{value}{}", suffixes[suffix])
+}
+
+/// A quantity field of a custom resource: an integer or a string.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Quantity(pub resource::Quantity);
+
+impl Quantity {
+    pub fn new(resource: &str, millis: u128) -> Self {
+        Self(resource::Quantity(format(resource, millis)))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0.0
+    }
+}
+
+impl JsonSchema for Quantity {
+    fn schema_name() -> Cow<'static, str> {
+        "Quantity".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({
+            "x-kubernetes-int-or-string": true,
+            "minimum": 0,
+            "maxLength": MAX_LENGTH,
+            "pattern": r"^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$",
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn every_notation_is_exact() {
+        for (text, millis) in [
+            ("8", 8000),
+            ("+.5", 500),
+            ("1.", 1000),
+            ("-0", 0),
+            ("0e999999", 0),
+            ("100n", 1),
+            ("1e-2147483648", 1),
+            ("1.0001", 1001),
+            ("1.5Ki", 1_536_000),
+            ("0.1Ki", 102_400),
+            ("126Gi", (126 << 30) * 1000),
+            ("12e3", 12_000_000),
+            ("1E", 10_u128.pow(21)),
+            ("1E3", 1_000_000),
+            ("9223372036854775807", MAX_MILLIS),
+            ("1.000000000000000000000000000000000000000000000000001Ei", (1 << 60) * 1000 + 1),
+        ] {
+            assert_eq!(parse(text), Ok(millis), "{text}");
+        }
+    }
+
+    #[test]
+    fn each_fault_is_told_apart() {
+        for text in ["", ".", "Gi", "1.2.3", "1GB", "1 Gi", "1K", "1e", "1e1.5", "--1", "１"] {
+            assert_eq!(parse(text), Err(Error::Malformed), "{text}");
+        }
+        for text in ["8Ei", "9223372036854775808", "1e2147483647"] {
+            assert_eq!(parse(text), Err(Error::TooLarge), "{text}");
+        }
+        assert_eq!(parse("-1m"), Err(Error::Negative));
+    }
+
+    #[test]
+    fn formats_are_canonical() {
+        assert_eq!(format("memory", (81920 << 20) * 1000), "80Gi");
+        assert_eq!(format("memory", (143_771 << 20) * 1000), "143771Mi");
+        assert_eq!(format("memory", 5_000_000), "5k");
+        assert_eq!(format("cpu", 1_024_000), "1024");
+        assert_eq!(format("cpu", 1500), "1500m");
+    }
+
+    proptest! {
+        #[test]
+        fn what_is_formatted_parses_back(units in 0..2_u128 << 20, shift in 0..40_u32, resource in "cpu|memory") {
+            for millis in [units << shift, (units << shift) * 1000_u128] {
+                prop_assert_eq!(parse(&format(&resource, millis)), Ok(millis));
+            }
+        }
+
+        #[test]
+        fn nothing_parses_past_the_limit(text in "[-+]?[0-9.]{0,40}([eE][-+]?[0-9]{1,11}|[KMEm]i?)?") {
+            prop_assert!(parse(&text).unwrap_or(0) <= MAX_MILLIS);
+        }
+    }
+}
