@@ -1,0 +1,176 @@
+//! The PCI tree, from sysfs.
+
+use std::{
+    fmt, fs, io,
+    path::{Path, PathBuf},
+    str::FromStr,
+};
+
+use serde::{Deserialize, Serialize};
+
+const NVIDIA: u16 = 0x10de;
+
+/// Ordered as `lspci` lists them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Address {
+    domain: u32,
+    bus: u8,
+    device: u8,
+    function: u8,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a PCI address like 0000:8f:00.0")]
+pub struct BadAddress(String);
+
+impl FromStr for Address {
+    type Err = BadAddress;
+
+    /// Takes NVML's spelling too, in upper case and with eight digits of domain.
+    fn from_str(text: &str) -> Result<Self, BadAddress> {
+        let parse = || {
+            let [domain, bus, device, function] = text.split([':', '.']).collect::<Vec<_>>().try_into().ok()?;
+            let byte = |hex| u8::from_str_radix(hex, 16).ok();
+            let domain = u32::from_str_radix(domain, 16).ok()?;
+            Some(Self { domain, bus: byte(bus)?, device: byte(device)?, function: byte(function)? })
+        };
+        parse().ok_or_else(|| BadAddress(text.to_owned()))
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:04x}:{:02x}:{:02x}.{:x}", self.domain, self.bus, self.device, self.function)
+    }
+}
+
+impl From<Address> for String {
+    fn from(address: Address) -> Self {
+        address.to_string()
+    }
+}
+
+impl TryFrom<String> for Address {
+    type Error = BadAddress;
+
+    fn try_from(text: String) -> Result<Self, BadAddress> {
+        text.parse()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Function {
+    pub address: Address,
+    /// The root complex, such as `pci0000:8c`, and then each bridge above the function.
+    pub ancestors: Vec<String>,
+    pub numa_node: Option<u32>,
+    /// Base class and subclass.
+    pub class: u16,
+    pub vendor: u16,
+    pub device: u16,
+    pub subsystem: u16,
+}
+
+impl Function {
+    pub fn root(&self) -> Option<&str> {
+        self.ancestors.first().map(String::as_str)
+    }
+
+    /// NVSwitches are NVIDIA's too, but are bridges; so the class matters.
+    pub fn is_gpu(&self) -> bool {
+        self.vendor == NVIDIA && self.class >> 8 == 0x03
+    }
+
+    pub fn is_nic(&self) -> bool {
+        self.class >> 8 == 0x02
+    }
+
+    pub fn vendor_name(&self) -> Option<&'static str> {
+        <pci_ids::Vendor as pci_ids::FromId<u16>>::from_id(self.vendor).map(pci_ids::Vendor::name)
+    }
+
+    pub fn device_name(&self) -> Option<&'static str> {
+        pci_ids::Device::from_vid_pid(self.vendor, self.device).map(pci_ids::Device::name)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Sysfs(pub PathBuf);
+
+impl Sysfs {
+    /// The GPUs and NICs, in PCI order. A function that cannot be read is being removed, and is left out.
+    pub fn functions(&self) -> io::Result<Vec<Function>> {
+        let entries = match fs::read_dir(self.0.join("bus/pci/devices")) {
+            // Some virtual machines have no PCI bus. A root that is no sysfs at all is still an error.
+            Err(error) if error.kind() == io::ErrorKind::NotFound && self.0.join("bus").is_dir() => {
+                return Ok(Vec::new());
+            }
+            entries => entries?,
+        };
+        let mut functions: Vec<_> = entries
+            .filter_map(|entry| self.function(entry.ok()?.file_name().to_str()?.parse().ok()?))
+            .filter(|function| function.is_gpu() || function.is_nic())
+            .collect();
+        functions.sort_by_key(|function| function.address);
+        Ok(functions)
+    }
+
+    /// The machine's model, from its firmware.
+    pub fn product_name(&self) -> Option<String> {
+        read(&self.0.join("class/dmi/id/product_name"))
+    }
+
+    pub(crate) fn folder(&self, address: Address) -> PathBuf {
+        self.0.join("bus/pci/devices").join(address.to_string())
+    }
+
+    fn function(&self, address: Address) -> Option<Function> {
+        let folder = self.folder(address);
+        // The class has a third byte, which is dropped here.
+        let id = |name| u16::from_str_radix(read(&folder.join(name))?.get(2..6)?, 16).ok();
+        let target = fs::read_link(&folder).ok()?;
+        let parents = target.parent()?.iter().filter_map(|part| part.to_str());
+        Some(Function {
+            address,
+            class: id("class")?,
+            vendor: id("vendor")?,
+            device: id("device")?,
+            subsystem: id("subsystem_device").unwrap_or(0),
+            numa_node: read(&folder.join("numa_node")).and_then(|node| node.parse().ok()),
+            ancestors: parents.skip_while(|part| !part.starts_with("pci")).map(str::to_owned).collect(),
+        })
+    }
+}
+
+pub(crate) fn read(path: &Path) -> Option<String> {
+    fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+}
+
+/// The names in a folder, sorted; none if it does not exist.
+pub(crate) fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nvml_and_sysfs_spell_the_same_address() {
+        assert_eq!("00000009:8F:00.0".parse::<Address>().unwrap().to_string(), "0009:8f:00.0");
+        assert!("8f:00.0".parse::<Address>().is_err());
+    }
+
+    #[test]
+    fn a_machine_without_pci_is_empty_but_a_wrong_root_is_an_error() {
+        let root = tempfile::tempdir().unwrap();
+        let sysfs = Sysfs(root.path().into());
+        assert!(sysfs.functions().is_err());
+        fs::create_dir(root.path().join("bus")).unwrap();
+        assert_eq!(sysfs.functions().unwrap(), []);
+    }
+}

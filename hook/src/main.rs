@@ -1,0 +1,143 @@
+//! `berth-hook`: what the container runtime runs, on the host, just before a container with Berth's devices starts.
+//!
+//! It is linked statically, as the host's libraries are unknown. It runs with the runtime's privileges in the
+//! container's namespaces, so it trusts nothing in the image and executes nothing from it.
+
+mod linker_cache;
+mod rootfs;
+
+use std::{
+    env, fs, io,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::{ifaddrs::getifaddrs, net::if_::InterfaceFlags};
+use rootfs::Rootfs;
+use serde::Deserialize;
+
+const USAGE: &str = "usage: berth-hook libraries PATH[:LINK...]... | berth-hook require-links NAME...";
+
+fn main() -> ExitCode {
+    let arguments: Vec<_> = env::args().skip(1).collect();
+    let result = match arguments.split_first() {
+        Some((command, libraries)) if command == "libraries" => {
+            find_rootfs().and_then(|root| install(&root, libraries))
+        }
+        Some((command, names)) if command == "require-links" => require_links(names),
+        _ => Err(anyhow::anyhow!(USAGE)),
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("berth-hook: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// The runtime sends the container's state on standard input.
+fn find_rootfs() -> Result<Rootfs> {
+    #[derive(Deserialize)]
+    struct State {
+        bundle: PathBuf,
+    }
+    #[derive(Deserialize)]
+    struct Config {
+        root: Root,
+    }
+    #[derive(Deserialize)]
+    struct Root {
+        path: PathBuf,
+    }
+    let state: State = serde_json::from_reader(io::stdin().lock()).context("reading the container's state")?;
+    let path = state.bundle.join("config.json");
+    let config = fs::read(&path).with_context(|| format!("reading {}", path.display()))?;
+    let config: Config = serde_json::from_slice(&config).with_context(|| format!("reading {}", path.display()))?;
+    Rootfs::open(&state.bundle.join(config.root.path))
+}
+
+/// Links each mounted library under its other names, and tells the dynamic linker of them all.
+fn install(root: &Rootfs, libraries: &[String]) -> Result<()> {
+    let (mut entries, mut folders) = (Vec::new(), Vec::new());
+    for library in libraries {
+        let mut parts = library.split(':');
+        let path = parts.next().unwrap_or_default();
+        let Some((folder, file)) = path.rsplit_once('/') else { bail!(USAGE) };
+        entries.push(linker_cache::Entry::native(folder, file));
+        for link in parts {
+            if let Some(folder) = root.folder(Path::new(folder))? {
+                folder.link(link, file)?;
+            }
+            entries.push(linker_cache::Entry::native(folder, link));
+        }
+        if !folders.contains(&folder) {
+            folders.push(folder);
+        }
+    }
+    if let Some(etc) = root.folder(Path::new("/etc"))? {
+        let existing = etc.read("ld.so.cache", linker_cache::MAX_SIZE)?;
+        etc.write("ld.so.cache", &linker_cache::extend(&existing, entries)?)?;
+    }
+    // For the next run of ldconfig in the container, as installing any package causes.
+    if let Some(settings) = root.folder(Path::new("/etc/ld.so.conf.d"))? {
+        settings.write("00-berth.conf", (folders.join("\n") + "\n").as_bytes())?;
+    }
+    Ok(())
+}
+
+/// The runtime starts a pod even when the agent did not answer. This is what stops it from running without its NICs.
+fn require_links(names: &[String]) -> Result<()> {
+    let links = getifaddrs().context("listing the pod's links")?;
+    let up: Vec<_> =
+        links.filter(|link| link.flags.contains(InterfaceFlags::IFF_UP)).map(|l| l.interface_name).collect();
+    for name in names {
+        ensure!(
+            up.contains(name),
+            "the claimed NIC {name} is not in this pod; berth-agent must be running, and NRI enabled in the runtime"
+        );
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    fn run(root: &Path) -> Result<()> {
+        install(&Rootfs::open(root)?, &["/usr/lib64/libcuda.so.570.1:libcuda.so:libcuda.so.1".into()])
+    }
+
+    #[test]
+    fn a_second_run_changes_nothing() {
+        let root = tempfile::tempdir().unwrap();
+        run(root.path()).unwrap();
+        let first = fs::read(root.path().join("etc/ld.so.cache")).unwrap();
+        run(root.path()).unwrap();
+        assert_eq!(fs::read(root.path().join("etc/ld.so.cache")).unwrap(), first);
+        assert_eq!(fs::read_link(root.path().join("usr/lib64/libcuda.so.1")).unwrap(), Path::new("libcuda.so.570.1"));
+        assert_eq!(fs::read_to_string(root.path().join("etc/ld.so.conf.d/00-berth.conf")).unwrap(), "/usr/lib64\n");
+    }
+
+    #[test]
+    fn links_in_the_image_lead_nowhere_outside_it() {
+        let (root, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let inside = root.path().join(outside.path().strip_prefix("/").unwrap());
+        fs::create_dir_all(&inside).unwrap();
+        symlink(outside.path(), root.path().join("etc")).unwrap();
+        symlink("../../..", root.path().join("usr")).unwrap();
+        symlink(outside.path().join("victim"), inside.join("ld.so.cache")).unwrap();
+        run(root.path()).unwrap();
+        assert_eq!(fs::read_dir(outside.path()).unwrap().count(), 0);
+        assert!(fs::symlink_metadata(inside.join("ld.so.cache")).unwrap().is_file());
+        assert!(root.path().join("lib64/libcuda.so").is_symlink());
+    }
+
+    #[test]
+    fn an_absent_link_is_named() {
+        assert!(require_links(&["absent0".into()]).unwrap_err().to_string().contains("NIC absent0 is not in this pod"));
+    }
+}

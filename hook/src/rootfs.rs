@@ -1,0 +1,89 @@
+//! Changes files in a container's image, and nowhere else.
+
+use std::{
+    fs::File,
+    io::{Read, Write},
+    os::fd::OwnedFd,
+    path::Path,
+};
+
+use anyhow::{Context, Result, ensure};
+use nix::{
+    errno::Errno,
+    fcntl::{AtFlags, OFlag, OpenHow, ResolveFlag, openat, openat2, renameat},
+    libc,
+    sys::stat::{Mode, fstatat, mkdirat, umask},
+    unistd::{UnlinkatFlags, symlinkat, unlinkat},
+};
+
+/// Files are made under this name and then renamed, which replaces whatever the image has without following it.
+const SCRATCH: &str = ".berth-hook";
+
+pub struct Rootfs(File);
+
+impl Rootfs {
+    pub fn open(path: &Path) -> Result<Self> {
+        umask(Mode::empty());
+        Ok(Self(File::open(path).with_context(|| format!("opening {}", path.display()))?))
+    }
+
+    /// Creates the folder if need be. One that lies in a volume is the user's, and gives `None`.
+    pub fn folder(&self, path: &Path) -> Result<Option<Folder>> {
+        match self.make(path) {
+            Err(Errno::EXDEV) => Ok(None),
+            folder => Ok(Some(Folder(folder.with_context(|| format!("opening {} in the image", path.display()))?))),
+        }
+    }
+
+    fn make(&self, path: &Path) -> nix::Result<OwnedFd> {
+        let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS | ResolveFlag::RESOLVE_NO_XDEV;
+        let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_DIRECTORY).resolve(resolve);
+        // The kernel asks for another try when a mount anywhere on the machine races with a "..".
+        let open = || (0..64).map(|_| openat2(&self.0, path, how)).find(|opened| !matches!(opened, Err(Errno::EAGAIN)));
+        let open = || open().unwrap_or(Err(Errno::EAGAIN));
+        match (open(), path.parent().zip(path.file_name())) {
+            (Err(Errno::ENOENT), Some((parent, name))) => {
+                mkdirat(self.make(parent)?, name, Mode::from_bits_truncate(0o755))?;
+                open()
+            }
+            (opened, _) => opened,
+        }
+    }
+}
+
+pub struct Folder(OwnedFd);
+
+impl Folder {
+    /// Anything but a regular file reads as empty.
+    pub fn read(&self, name: &str, limit: u64) -> Result<Vec<u8>> {
+        let mut content = Vec::new();
+        let stat = fstatat(&self.0, name, AtFlags::AT_SYMLINK_NOFOLLOW);
+        if stat.is_ok_and(|stat| stat.st_mode & libc::S_IFMT == libc::S_IFREG) {
+            let file = File::from(openat(&self.0, name, OFlag::O_RDONLY | OFlag::O_NOFOLLOW, Mode::empty())?);
+            file.take(limit + 1).read_to_end(&mut content).with_context(|| format!("reading {name}"))?;
+            ensure!(content.len() as u64 <= limit, "the image's {name} is over the limit of {limit} bytes");
+        }
+        Ok(content)
+    }
+
+    pub fn write(&self, name: &str, content: &[u8]) -> Result<()> {
+        self.replace(name, || {
+            let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL;
+            Ok(File::from(openat(&self.0, SCRATCH, flags, Mode::from_bits_truncate(0o644))?).write_all(content)?)
+        })
+    }
+
+    pub fn link(&self, name: &str, target: &str) -> Result<()> {
+        self.replace(name, || Ok(symlinkat(target, &self.0, SCRATCH)?))
+    }
+
+    fn replace(&self, name: &str, create: impl FnOnce() -> Result<()>) -> Result<()> {
+        let _ = unlinkat(&self.0, SCRATCH, UnlinkatFlags::NoRemoveDir);
+        let replaced = create().and_then(|()| match renameat(&self.0, SCRATCH, &self.0, name) {
+            // The pod mounts a file of its own there.
+            Err(Errno::EBUSY) => Ok(unlinkat(&self.0, SCRATCH, UnlinkatFlags::NoRemoveDir)?),
+            renamed => Ok(renamed?),
+        });
+        replaced.with_context(|| format!("writing {name} in the image"))
+    }
+}
