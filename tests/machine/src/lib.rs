@@ -1,0 +1,72 @@
+//! Mock accelerator machines. From one profile come a sysfs tree, a driver root with device nodes, and links.
+//!
+//! ```text
+//! ROOT/sys            for the agent's --sysfs-root
+//! ROOT/driver         for its --driver-root: libraries, nvidia-smi, dev, and the mock NVML's state
+//! ROOT/dev/vfio       the TPUs' device nodes
+//! ROOT/machine.json   the profile and the machine's number
+//! ```
+
+mod driver_root;
+pub mod links;
+pub mod profile;
+mod sysfs;
+
+use std::{
+    fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+pub use driver_root::Binaries;
+use nix::{
+    errno::Errno,
+    sys::stat::{Mode, SFlag, makedev, mknod},
+};
+use profile::Profile;
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub struct Machine {
+    #[serde(skip)]
+    pub root: PathBuf,
+    /// Tells machines on one network apart: it is in their UUIDs, MAC addresses and IP addresses.
+    pub number: u8,
+    pub profile: Profile,
+}
+
+impl Machine {
+    pub fn create(&self, binaries: &Binaries) -> Result<()> {
+        sysfs::create(self)?;
+        driver_root::create(self, binaries)?;
+        write(&self.root.join("machine.json"), serde_json::to_vec(self)?)
+    }
+
+    pub fn open(root: &Path) -> Result<Self> {
+        let file = fs::read(root.join("machine.json")).with_context(|| format!("{} is no machine", root.display()))?;
+        Ok(Self { root: root.into(), ..serde_json::from_slice(&file)? })
+    }
+}
+
+fn with_parent(path: &Path, create: impl FnOnce() -> std::io::Result<()>) -> Result<()> {
+    let parent = path.parent().map_or(Ok(()), fs::create_dir_all);
+    parent.and_then(|()| create()).with_context(|| format!("creating {}", path.display()))
+}
+
+/// Writes a file, and the folders above it.
+pub fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    with_parent(path, || fs::write(path, content))
+}
+
+pub fn link(path: &Path, target: impl AsRef<Path>) -> Result<()> {
+    with_parent(path, || symlink(target, path))
+}
+
+/// Without the privilege to make one, a link to another character device is enough for discovery.
+fn device_node(path: &Path, major: u64, minor: u64) -> Result<()> {
+    with_parent(path, || match mknod(path, SFlag::S_IFCHR, Mode::from_bits_truncate(0o666), makedev(major, minor)) {
+        Err(Errno::EPERM) => symlink("/dev/null", path),
+        made => Ok(made?),
+    })
+}

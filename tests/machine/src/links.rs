@@ -1,0 +1,132 @@
+//! A machine's NICs as veth links, which are made to behave like PCI devices.
+//!
+//! Each link's far end is in the switch, another network namespace. There, the Nth NICs of all machines share a
+//! bridge and the subnet 192.168.N.0/24, so a rail reaches only the same rail.
+
+use std::{
+    ffi::OsString,
+    fs::{self, File},
+    io::Write,
+    path::Path,
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use nix::{
+    net::if_::{if_indextoname, if_nametoindex},
+    sched::{CloneFlags, setns},
+};
+
+use crate::{
+    Machine,
+    profile::{Nic, Slot, UPLINK},
+    sysfs,
+};
+
+const POLL: Duration = Duration::from_millis(100);
+
+/// Runs `work` in the network namespace at `path`. Programs that it starts are there too.
+pub fn inside<T: Send>(path: &Path, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let enter = || {
+        let namespace = File::open(path).and_then(|file| Ok(setns(file, CloneFlags::CLONE_NEWNET)?));
+        namespace.with_context(|| format!("entering the network namespace {}", path.display()))?;
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(enter).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// Runs commands of `ip`, one on each line.
+pub fn ip(commands: &str) -> Result<()> {
+    let mut child = Command::new("ip")
+        .args(["-batch", "-"])
+        .stdin(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .context("running ip")?;
+    child.stdin.take().context("no pipe to ip")?.write_all(commands.as_bytes())?;
+    let output = child.wait_with_output()?;
+    ensure!(output.status.success(), "ip: {}in:\n{commands}", String::from_utf8_lossy(&output.stderr));
+    Ok(())
+}
+
+struct Cable<'a> {
+    machine: &'a Machine,
+    switch: &'a Path,
+    network: u8,
+    slot: Slot<'a>,
+    nic: &'a Nic,
+}
+
+fn cables<'a>(machine: &'a Machine, switch: &'a Path) -> Vec<Cable<'a>> {
+    let nics = machine.profile.nics().filter(|(_, nic)| nic.name != UPLINK);
+    (1..).zip(nics).map(|(network, (slot, nic))| Cable { machine, switch, network, slot, nic }).collect()
+}
+
+/// Adds the links to the caller's network namespace, up and with addresses.
+pub fn create(machine: &Machine, switch: &Path) -> Result<()> {
+    for cable in cables(machine, switch) {
+        cable.plug()?;
+        let name = &cable.nic.name;
+        ip(&format!("address add 192.168.{}.{}/24 dev {name}\nlink set dev {name} up", cable.network, machine.number))?;
+    }
+    Ok(())
+}
+
+/// Does for ever what the kernel does for real NICs: sysfs shows each link's present name, or none while it is
+/// away; and a link whose namespace ends comes back to the host, down and bare.
+pub fn keep(machine: &Machine, switch: &Path) -> Result<()> {
+    let cables = cables(machine, switch);
+    loop {
+        let mut away = Vec::new();
+        for cable in &cables {
+            let name = if_nametoindex(cable.alias().as_str()).and_then(if_indextoname).ok();
+            away.extend(name.is_none().then_some(cable));
+            cable.show(name.map(|name| name.to_string_lossy().into_owned().into()))?;
+        }
+        if !away.is_empty() {
+            inside(switch, || {
+                away.retain(|cable| if_nametoindex(cable.port().as_str()).is_err());
+                Ok(())
+            })?;
+            away.iter().try_for_each(|cable| cable.plug())?;
+        }
+        std::thread::sleep(POLL);
+    }
+}
+
+impl Cable<'_> {
+    /// An alternative name, which stays with the link whatever it is renamed to.
+    fn alias(&self) -> String {
+        format!("mocknic{}", self.network)
+    }
+
+    fn port(&self) -> String {
+        format!("m{}n{}", self.machine.number, self.network)
+    }
+
+    fn plug(&self) -> Result<()> {
+        let (name, port, alias, network) = (&self.nic.name, self.port(), self.alias(), self.network);
+        let (mtu, switch) = (self.machine.profile.model_of(self.nic).mtu, self.switch.display());
+        let mac = format!("02:be:00:00:{network:02x}:{:02x}", self.machine.number);
+        ip(&format!(
+            "link add name {name} address {mac} mtu {mtu} type veth peer name {port} mtu 9000 netns \"{switch}\"
+             link property add dev {name} altname {alias}"
+        ))?;
+        inside(self.switch, || {
+            // Another machine may have made the bridge, now or earlier. If none could, the next line fails.
+            let _ = ip(&format!("link add name net{network} up type bridge"));
+            ip(&format!("link set dev {port} master net{network} up"))
+        })
+    }
+
+    fn show(&self, name: Option<OsString>) -> Result<()> {
+        let folder = sysfs::folder(self.machine, self.slot).join("net");
+        let shown = folder.read_dir()?.next().transpose()?.map(|entry| entry.file_name());
+        if shown != name {
+            shown.map_or(Ok(()), |shown| fs::remove_dir(folder.join(shown)))?;
+            name.map_or(Ok(()), |name| fs::create_dir(folder.join(name)))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+//! The part of sysfs that describes a machine's PCI devices.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::{Machine, device_node, link, profile::Slot, write};
+
+/// On a real machine these are assigned at boot. The ones here are reserved for local use, so they open nothing.
+const RDMA_CM: &str = "10:240";
+const VFIO_MAJOR: u64 = 121;
+
+struct Identity<'a> {
+    class: u32,
+    vendor: u16,
+    device: u16,
+    driver: &'a str,
+}
+
+pub fn folder(machine: &Machine, slot: Slot<'_>) -> PathBuf {
+    machine.root.join("sys/devices").join(slot.path())
+}
+
+pub fn create(machine: &Machine) -> Result<()> {
+    let (profile, sys) = (&machine.profile, machine.root.join("sys"));
+    write(&sys.join("class/dmi/id/product_name"), format!("{}\n", profile.machine))?;
+    std::fs::create_dir_all(sys.join("bus/pci/devices"))?;
+
+    for (slot, model) in profile.gpus().zip(profile.gpu.iter().cycle()) {
+        function(
+            machine,
+            slot,
+            &Identity { class: 0x03_0200, vendor: 0x10de, device: model.pci_device, driver: "nvidia" },
+        )?;
+    }
+    for (group, slot) in (0..).zip(profile.tpus()) {
+        let folder = function(
+            machine,
+            slot,
+            &Identity { class: 0xff_0000, vendor: 0x1ae0, device: 0x006f, driver: "vfio-pci" },
+        )?;
+        link_within(&sys, &folder.join("iommu_group"), &format!("kernel/iommu_groups/{group}"))?;
+        device_node(&machine.root.join(format!("dev/vfio/{group}")), VFIO_MAJOR, group)?;
+        if group == 0 {
+            device_node(&machine.root.join("dev/vfio/vfio"), 10, 196)?;
+        }
+    }
+    let mut verbs = 0;
+    for (slot, nic) in profile.nics() {
+        let model = profile.model_of(nic);
+        let identity = Identity { class: 0x02_0000, vendor: model.vendor, device: model.device, driver: &model.driver };
+        let folder = function(machine, slot, &identity)?;
+        std::fs::create_dir_all(folder.join("net").join(&nic.name))?;
+        if model.rdma {
+            write(&folder.join(format!("infiniband/mlx5_{verbs}/node_type")), "1: CA\n")?;
+            write(&folder.join(format!("infiniband_verbs/uverbs{verbs}/ibdev")), format!("mlx5_{verbs}\n"))?;
+            write(&folder.join(format!("infiniband_verbs/uverbs{verbs}/dev")), format!("231:{}\n", 192 + verbs))?;
+            write(&sys.join("class/misc/rdma_cm/dev"), format!("{RDMA_CM}\n"))?;
+            verbs += 1;
+        }
+    }
+    Ok(())
+}
+
+fn function(machine: &Machine, slot: Slot<'_>, identity: &Identity<'_>) -> Result<PathBuf> {
+    let (sys, folder) = (machine.root.join("sys"), folder(machine, slot));
+    for (name, value) in [
+        ("class", format!("{:#08x}", identity.class)),
+        ("vendor", format!("{:#06x}", identity.vendor)),
+        ("device", format!("{:#06x}", identity.device)),
+        ("subsystem_device", "0x0000".into()),
+        ("numa_node", slot.branch.numa.map_or(-1, i32::from).to_string()),
+    ] {
+        write(&folder.join(name), value + "\n")?;
+    }
+    link_within(&sys, &folder.join("driver"), &format!("bus/pci/drivers/{}", identity.driver))?;
+    link_within(&sys, &sys.join("bus/pci/devices").join(slot.address()), &format!("devices/{}", slot.path()))?;
+    Ok(folder)
+}
+
+/// Links to a folder under `sys`, relatively, so that the tree can be mounted anywhere.
+fn link_within(sys: &Path, path: &Path, target: &str) -> Result<()> {
+    std::fs::create_dir_all(sys.join(target))?;
+    let depth = path.strip_prefix(sys)?.components().count() - 1;
+    link(path, "../".repeat(depth) + target)
+}

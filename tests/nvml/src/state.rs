@@ -1,0 +1,131 @@
+//! The mock machine's state, in a file.
+//!
+//! It stands where a real driver keeps its firmware, because container runtimes are told to mount that: so the
+//! library finds its machine inside a container too, with nothing added for its sake.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, Seek, Write},
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct State {
+    pub driver_version: String,
+    /// As NVML gives it: 12080 is 12.8.
+    pub cuda_version: i32,
+    pub model: Model,
+    pub gpus: Vec<Gpu>,
+    pub faults: Faults,
+}
+
+/// What all of a machine's GPUs have in common. Profiles spell it the same way.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Model {
+    pub name: String,
+    pub brand: Brand,
+    pub architecture: Architecture,
+    pub compute_capability: (i32, i32),
+    /// Absent where the GPU has no memory of its own.
+    #[serde(rename = "memoryMiB")]
+    pub memory_mib: Option<u32>,
+    pub pci_device: u16,
+    #[serde(default)]
+    pub mig: bool,
+    pub addressing_mode: Option<AddressingMode>,
+    pub fabric: Option<Fabric>,
+}
+
+/// The values are NVML's.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Brand {
+    Tesla = 2,
+    GeForce = 5,
+    NvidiaRTX = 13,
+    Nvidia = 14,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Architecture {
+    Volta = 5,
+    Turing,
+    Ampere,
+    Ada,
+    Hopper,
+    Blackwell,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum AddressingMode {
+    #[serde(rename = "HMM")]
+    Hmm = 1,
+    #[serde(rename = "ATS")]
+    Ats,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Fabric {
+    /// Machines with the same number share an NVLink domain. 0 is a fabric within one machine.
+    pub cluster: u32,
+    pub clique: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Gpu {
+    pub uuid: String,
+    pub minor: u32,
+    /// Domain, bus and device.
+    pub pci: (u32, u32, u32),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Faults {
+    /// The kernel module is not loaded.
+    pub unloaded: bool,
+    /// The minors of GPUs that have fallen off the bus.
+    pub lost: Vec<u32>,
+    /// By the name of an exported function.
+    pub calls: BTreeMap<String, CallFault>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum CallFault {
+    /// Returns this `nvmlReturn_t`.
+    Fail(u32),
+    /// Blocks until the fault is cleared.
+    Hang,
+}
+
+impl State {
+    pub fn path(driver_root: &Path, version: &str) -> PathBuf {
+        driver_root.join("lib/firmware/nvidia").join(version).join("gsp_mock.bin")
+    }
+
+    pub fn find(driver_root: &Path) -> Option<PathBuf> {
+        let mut versions = driver_root.join("lib/firmware/nvidia").read_dir().ok()?.flatten();
+        versions
+            .find_map(|entry| Some(Self::path(driver_root, entry.file_name().to_str()?)).filter(|path| path.exists()))
+    }
+
+    pub fn read(path: &Path) -> io::Result<Self> {
+        let file = File::open(path)?;
+        file.lock_shared()?;
+        Ok(serde_json::from_str(&io::read_to_string(&file)?)?)
+    }
+
+    /// Rewrites the file in place, as a rename would not reach the containers that have it mounted.
+    pub fn update(path: &Path, change: impl FnOnce(&mut Self)) -> io::Result<()> {
+        let mut file = File::options().read(true).write(true).open(path)?;
+        file.lock()?;
+        let mut state = serde_json::from_str(&io::read_to_string(&file)?)?;
+        change(&mut state);
+        file.set_len(0)?;
+        file.rewind()?;
+        file.write_all(&serde_json::to_vec(&state)?)
+    }
+}

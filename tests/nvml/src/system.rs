@@ -1,0 +1,65 @@
+//! Initialisation, and the calls about the driver as a whole.
+
+use std::{
+    ffi::{c_char, c_int, c_uint},
+    sync::atomic::Ordering::SeqCst,
+};
+
+use crate::{call::*, state::State};
+
+fn initialise(function: &str) -> Code {
+    enter(function).map(|_| INITIALISED.fetch_add(1, SeqCst)).err().unwrap_or(SUCCESS)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlInit_v2() -> Code {
+    initialise("nvmlInit_v2")
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlInitWithFlags(_flags: c_uint) -> Code {
+    initialise("nvmlInitWithFlags")
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlShutdown() -> Code {
+    INITIALISED.try_update(SeqCst, SeqCst, |count| count.checked_sub(1)).map_or(UNINITIALIZED, |_| SUCCESS)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlErrorString(code: Code) -> *const c_char {
+    let text = match code {
+        SUCCESS => c"Success",
+        UNINITIALIZED => c"Uninitialized",
+        INVALID_ARGUMENT => c"Invalid Argument",
+        NOT_SUPPORTED => c"Not Supported",
+        NOT_FOUND => c"Not Found",
+        INSUFFICIENT_SIZE => c"Insufficient Size",
+        DRIVER_NOT_LOADED => c"Driver Not Loaded",
+        GPU_IS_LOST => c"GPU is lost",
+        _ => c"Unknown Error",
+    };
+    text.as_ptr()
+}
+
+export! {
+    fn nvmlSystemGetDriverVersion(state, version: Out<c_char>, capacity: c_uint) {
+        version.put_text(&state.driver_version, capacity)
+    }
+
+    fn nvmlSystemGetNVMLVersion(state, version: Out<c_char>, capacity: c_uint) {
+        version.put_text(&format!("{}.{}", state.cuda_version / 1000, state.driver_version), capacity)
+    }
+
+    fn nvmlSystemGetCudaDriverVersion(state, version: Out<c_int>) {
+        version.put(state.cuda_version)
+    }
+
+    fn nvmlSystemGetCudaDriverVersion_v2(state, version: Out<c_int>) {
+        version.put(state.cuda_version)
+    }
+
+    fn nvmlDeviceGetCount_v2(state, count: Out<c_uint>) {
+        count.put(c_uint::try_from(state.gpus.len()).unwrap_or(c_uint::MAX))
+    }
+}
