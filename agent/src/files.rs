@@ -1,0 +1,36 @@
+//! Writes files so that a reader, or a crash, finds the old content or the new and nothing between.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
+
+use anyhow::{Context, Result};
+
+/// Does nothing if the file has this content already.
+pub fn replace(path: &Path, content: &[u8], mode: u32) -> Result<()> {
+    if fs::read(path).is_ok_and(|old| old == content) {
+        return Ok(());
+    }
+    let write = || -> io::Result<()> {
+        let (folder, scratch) = (path.parent().unwrap_or(Path::new(".")), path.with_added_extension("tmp"));
+        fs::create_dir_all(folder)?;
+        let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(&scratch)?;
+        file.write_all(content)?;
+        file.sync_all()?;
+        // A program cannot be run while it is open for writing.
+        drop(file);
+        fs::rename(scratch, path)?;
+        File::open(folder)?.sync_all()
+    };
+    write().with_context(|| format!("writing {}", path.display()))
+}
+
+pub fn remove(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed.with_context(|| format!("removing {}", path.display())),
+    }
+}

@@ -1,0 +1,120 @@
+//! The DRA plugin: v1 and v1beta1 on one socket, and the registration socket that leads the kubelet to it.
+//!
+//! A kubelet that restarts finds the registration socket by itself.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use berth_proto::{
+    dra::{
+        v1::{self, Claims, PrepareResponse, Prepared, UnprepareResponse, Unprepared},
+        v1beta1,
+    },
+    grpc,
+    registration::{
+        Empty, PluginInfo, RegistrationStatus,
+        registration_server::{Registration, RegistrationServer},
+    },
+};
+use tonic::{Request, Response, Status, async_trait, service::Routes};
+
+use super::{listen, replaced};
+use crate::{agent::Agent, claims, probes::Milestone, view::Driver};
+
+#[derive(Clone)]
+struct Plugin {
+    agent: Arc<Agent>,
+    driver: Driver,
+    endpoint: PathBuf,
+}
+
+pub async fn serve(agent: Arc<Agent>, driver: Driver) -> Result<()> {
+    let (kubelet, name) = (&agent.arguments.kubelet_dir, driver.name());
+    let (endpoint, registry) =
+        (kubelet.join(format!("plugins/{name}/dra.sock")), kubelet.join(format!("plugins_registry/{name}-reg.sock")));
+    let plugin = Plugin { agent, driver, endpoint: endpoint.clone() };
+    loop {
+        let dra = Routes::new(v1::dra_plugin_server::DraPluginServer::new(plugin.clone()))
+            .add_service(v1beta1::dra_plugin_server::DraPluginServer::new(plugin.clone()));
+        let dra = grpc::serve(listen(&endpoint)?, dra);
+        let registration = grpc::serve(listen(&registry)?, Routes::new(RegistrationServer::new(plugin.clone())));
+        tokio::select! {
+            result = dra => result?,
+            result = registration => result?,
+            () = replaced(&endpoint) => {}
+            () = replaced(&registry) => {}
+        }
+        tracing::warn!(driver = name, "a socket was removed, or another driver of this name is on the node");
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+#[async_trait]
+impl Registration for Plugin {
+    async fn get_info(&self, _: Request<Empty>) -> Result<Response<PluginInfo>, Status> {
+        Ok(Response::new(PluginInfo {
+            r#type: "DRAPlugin".into(),
+            name: self.driver.name().into(),
+            endpoint: self.endpoint.display().to_string(),
+            supported_versions: vec!["v1.DRAPlugin".into(), "v1beta1.DRAPlugin".into()],
+        }))
+    }
+
+    async fn notify_registration_status(&self, status: Request<RegistrationStatus>) -> Result<Response<Empty>, Status> {
+        let (RegistrationStatus { plugin_registered, error }, driver) = (status.into_inner(), self.driver.name());
+        if plugin_registered {
+            tracing::info!(driver, "registered with the kubelet");
+            self.agent.readiness.reach(Milestone::Registered(self.driver));
+        } else {
+            tracing::error!(driver, error, "the kubelet refused the driver");
+        }
+        Ok(Response::new(Empty {}))
+    }
+}
+
+#[async_trait]
+impl v1::dra_plugin_server::DraPlugin for Plugin {
+    async fn node_prepare_resources(&self, request: Request<Claims>) -> Result<Response<PrepareResponse>, Status> {
+        let mut response = PrepareResponse::default();
+        for claim in request.into_inner().claims {
+            let result = claims::prepare(&self.agent, self.driver, &claim).await;
+            let error = self.outcome("prepare", &claim, &result);
+            response.claims.insert(claim.uid, Prepared { devices: result.unwrap_or_default(), error });
+        }
+        Ok(Response::new(response))
+    }
+
+    async fn node_unprepare_resources(&self, request: Request<Claims>) -> Result<Response<UnprepareResponse>, Status> {
+        let mut response = UnprepareResponse::default();
+        for claim in request.into_inner().claims {
+            let error =
+                self.outcome("unprepare", &claim, &claims::unprepare(&self.agent, self.driver, &claim.uid).await);
+            response.claims.insert(claim.uid, Unprepared { error });
+        }
+        Ok(Response::new(response))
+    }
+}
+
+#[async_trait]
+impl v1beta1::dra_plugin_server::DraPlugin for Plugin {
+    async fn node_prepare_resources(&self, request: Request<Claims>) -> Result<Response<PrepareResponse>, Status> {
+        v1::dra_plugin_server::DraPlugin::node_prepare_resources(self, request).await
+    }
+
+    async fn node_unprepare_resources(&self, request: Request<Claims>) -> Result<Response<UnprepareResponse>, Status> {
+        v1::dra_plugin_server::DraPlugin::node_unprepare_resources(self, request).await
+    }
+}
+
+impl Plugin {
+    /// Logs how a call went, and gives the text that the kubelet puts in the pod's Event; empty for a success.
+    fn outcome<T>(&self, call: &str, claim: &v1::Claim, result: &Result<T>) -> String {
+        let (driver, claim) = (self.driver.name(), format!("{}/{}", claim.namespace, claim.name));
+        let error = result.as_ref().err().map(|error| format!("ResourceClaim {claim}: {error:#}"));
+        match &error {
+            Some(error) => tracing::warn!(driver, call, error, "failed"),
+            None => tracing::info!(driver, call, claim, "done"),
+        }
+        error.unwrap_or_default()
+    }
+}

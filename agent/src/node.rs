@@ -1,0 +1,36 @@
+//! Keeps the view's copy of the agent's own Node.
+
+use std::{pin::pin, sync::Arc};
+
+use anyhow::{Result, bail};
+use futures::StreamExt;
+use k8s_openapi::api::core::v1 as core;
+use kube::{
+    Api,
+    runtime::{WatchStreamExt, watcher},
+};
+
+use crate::{agent::Agent, view::Node};
+
+pub async fn follow(agent: Arc<Agent>) -> Result<()> {
+    let name = &agent.arguments.node_name;
+    let config = watcher::Config::default().fields(&format!("metadata.name={name}"));
+    let mut nodes =
+        pin!(watcher(Api::<core::Node>::all(agent.client.clone()), config).default_backoff().applied_objects());
+    while let Some(node) = nodes.next().await {
+        match node {
+            Ok(core::Node { metadata, status, .. }) => {
+                let addresses = status.and_then(|status| status.addresses).unwrap_or_default();
+                let node = Node {
+                    name: name.clone(),
+                    uid: metadata.uid.unwrap_or_default(),
+                    labels: metadata.labels.unwrap_or_default(),
+                    addresses: addresses.iter().filter_map(|it| it.address.parse().ok()).collect(),
+                };
+                agent.edit_view(|view| view.node = Some(node));
+            }
+            Err(error) => tracing::warn!(%error, "cannot watch the Node"),
+        }
+    }
+    bail!("the watch of the Node ended")
+}

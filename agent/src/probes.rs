@@ -1,0 +1,44 @@
+//! Health endpoints.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use anyhow::{Context, Result};
+use axum::{Router, http::StatusCode, routing::get};
+use tokio::{net::TcpListener, sync::watch};
+
+use crate::{agent::Agent, view::Driver};
+
+/// What must have happened once before the agent is ready.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Milestone {
+    Registered(Driver),
+    Published(Driver),
+    Labelled,
+}
+
+pub struct Readiness(watch::Sender<BTreeSet<Milestone>>);
+
+impl Default for Readiness {
+    fn default() -> Self {
+        let each =
+            Driver::ALL.into_iter().flat_map(|driver| [Milestone::Registered(driver), Milestone::Published(driver)]);
+        Self(watch::Sender::new(each.chain([Milestone::Labelled]).collect()))
+    }
+}
+
+impl Readiness {
+    pub fn reach(&self, milestone: Milestone) {
+        self.0.send_if_modified(|ahead| ahead.remove(&milestone));
+    }
+}
+
+pub async fn serve(agent: Arc<Agent>) -> Result<()> {
+    let address = agent.arguments.health_address;
+    let ready = async move || match &*agent.readiness.0.borrow() {
+        ahead if ahead.is_empty() => (StatusCode::OK, "ok\n".to_owned()),
+        ahead => (StatusCode::SERVICE_UNAVAILABLE, format!("not yet: {ahead:?}\n")),
+    };
+    let routes = Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready));
+    let listener = TcpListener::bind(address).await.with_context(|| format!("listening on {address}"))?;
+    Ok(axum::serve(listener, routes).await?)
+}

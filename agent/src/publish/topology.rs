@@ -1,0 +1,65 @@
+//! The node's place in the network: block, rack and NVLink clique.
+//!
+//! A node that lacks one level's label drops out of a Topology, so each always has a value. A level that is not
+//! known takes the value of the one below, down to the node's name: nodes are never said to be closer than they are
+//! known to be.
+
+use berth_api::names::{BLOCK_LABEL, CLIQUE, RACK_LABEL, label_value};
+
+use super::labels::Labels;
+use crate::{
+    config::{Placement, Topology},
+    view::{Gpus, Node},
+};
+
+/// The clique of the cards that have joined one, unless they disagree.
+pub fn clique(gpus: &Gpus) -> Option<String> {
+    let mut cliques = gpus.cards.iter().filter_map(|gpu| gpu.clique.as_ref());
+    cliques.next().filter(|first| cliques.all(|other| other == *first)).cloned()
+}
+
+pub fn labels(node: &Node, gpus: &Gpus, sources: &Topology) -> Labels {
+    let applies = |placement: &&Placement| {
+        (placement.names.is_empty() || placement.names.contains(&node.name))
+            && placement.match_labels.iter().all(|(key, value)| node.labels.get(key) == Some(value))
+    };
+    let level = |mapped: fn(&Placement) -> Option<&String>, labels: &[String]| {
+        let from_cloud = || labels.iter().find_map(|key| node.labels.get(key).filter(|value| !value.is_empty()));
+        sources.nodes.iter().filter(applies).find_map(mapped).or_else(from_cloud).cloned()
+    };
+    let clique = clique(gpus).unwrap_or_else(|| label_value(&node.name));
+    let rack = level(|it| it.rack.as_ref(), &sources.rack_labels).unwrap_or_else(|| clique.clone());
+    let block = level(|it| it.block.as_ref(), &sources.block_labels).unwrap_or_else(|| rack.clone());
+    [(BLOCK_LABEL, block), (RACK_LABEL, rack), (CLIQUE, clique)]
+        .map(|(key, value)| (key.to_owned(), Some(value)))
+        .into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    const CONFIG: &str = "topology:
+      blockLabels: [cloud/block]
+      rackLabels: [cloud/rack]
+      nodes: [{names: [named], rack: r9}, {matchLabels: {pool: x}, block: b9, rack: r8}]";
+
+    /// Block, rack and clique.
+    fn place(name: &str, labels: &[(&str, &str)]) -> [String; 3] {
+        let labels = labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+        let node = Node { name: name.into(), labels, ..Node::default() };
+        let labels = super::labels(&node, &Gpus::default(), &Config::parse(CONFIG).unwrap().topology);
+        [BLOCK_LABEL, RACK_LABEL, CLIQUE].map(|key| labels[key].clone().unwrap())
+    }
+
+    #[test]
+    fn the_mapping_wins_over_the_cloud_and_the_cloud_over_the_fallback() {
+        let cloud = [("cloud/block", "b1"), ("cloud/rack", "r1")];
+        assert_eq!(place("n", &[]), ["n", "n", "n"]);
+        assert_eq!(place("n", &cloud[1..]), ["r1", "r1", "n"]);
+        assert_eq!(place("n", &cloud), ["b1", "r1", "n"]);
+        assert_eq!(place("named", &cloud), ["b1", "r9", "named"]);
+        assert_eq!(place("named", &[("pool", "x")]), ["b9", "r9", "named"]);
+    }
+}
