@@ -1,0 +1,50 @@
+//! Turns Kubernetes objects into the little that the planner needs to know of them.
+
+mod claims;
+mod queues;
+mod requests;
+mod workloads;
+
+use berth_api::quantity;
+use berth_planner::{Amount, Requirement, Test, Toleration};
+pub use claims::Devices;
+use k8s_openapi::api::core::v1 as core;
+pub use queues::{cluster_queue, flavor, local_queue};
+pub use workloads::{SUBMITTED_ANNOTATION, WorkloadDigest};
+
+/// For what is given, not asked for: an amount too large to hold is as good as the largest.
+fn saturating(text: &str) -> Result<Amount, quantity::Error> {
+    match quantity::parse(text) {
+        Err(quantity::Error::TooLarge) => Ok(Amount(quantity::MAX_MILLIS)),
+        millis => millis.map(Amount),
+    }
+}
+
+/// An operator or bound that Kubernetes would refuse matches nothing.
+fn requirement(key: &str, operator: &str, values: Option<&Vec<String>>) -> Requirement {
+    let values = values.cloned().unwrap_or_default();
+    let test = match (operator, values.first().and_then(|bound| bound.parse().ok())) {
+        ("In", _) => Test::In(values),
+        ("NotIn", _) => Test::NotIn(values),
+        ("Exists", _) => Test::Exists,
+        ("DoesNotExist", _) => Test::DoesNotExist,
+        ("Gt", Some(bound)) => Test::GreaterThan(bound),
+        ("Lt", Some(bound)) => Test::LessThan(bound),
+        _ => Test::In(Vec::new()),
+    };
+    Requirement { key: key.to_owned(), test }
+}
+
+fn equals((key, value): (&String, &String)) -> Requirement {
+    Requirement { key: key.clone(), test: Test::In(vec![value.clone()]) }
+}
+
+fn toleration(toleration: &core::Toleration) -> Toleration {
+    let given = |field: &Option<String>| field.clone().filter(|text| !text.is_empty());
+    let any_value = toleration.operator.as_deref() == Some("Exists");
+    Toleration {
+        key: given(&toleration.key),
+        value: (!any_value).then(|| toleration.value.clone().unwrap_or_default()),
+        effect: given(&toleration.effect),
+    }
+}

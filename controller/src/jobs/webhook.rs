@@ -1,0 +1,110 @@
+//! Holds a queued Job at creation, and stops edits that would take it past its quota.
+//!
+//! The chart sends here only jobs with the queue label, and none of the controller's own updates.
+
+use axum::Json;
+use berth_api::names::{KUEUE_PREFIX, QUEUE_NAME_LABEL};
+use k8s_openapi::api::batch::v1::Job;
+use kube::{
+    ResourceExt,
+    core::{
+        DynamicObject,
+        admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
+    },
+};
+use serde_json::json;
+
+use super::{
+    step::{is_suspended, outcome},
+    workload::{pod_count, queue_name},
+};
+
+pub async fn review(Json(review): Json<AdmissionReview<Job>>) -> Json<AdmissionReview<DynamicObject>> {
+    let request: Result<AdmissionRequest<Job>, _> = review.try_into();
+    Json(request.map_or_else(AdmissionResponse::invalid, |request| respond(&request)).into_review())
+}
+
+fn respond(request: &AdmissionRequest<Job>) -> AdmissionResponse {
+    let mut response = AdmissionResponse::from(request);
+    let Some(job) = &request.object else { return response };
+    match judge(job, request.old_object.as_ref()) {
+        Err(why) => response.deny(format!("Job {}: {why}", job.name_any())),
+        Ok(Verdict { suspend, warnings }) => {
+            response.warnings = Some(warnings);
+            let patch = suspend.then(|| json!([{ "op": "add", "path": "/spec/suspend", "value": true }]));
+            let patch = serde_json::from_value(patch.unwrap_or(json!([]))).expect("this is a JSON patch");
+            response.with_patch(patch).unwrap_or_else(AdmissionResponse::invalid)
+        }
+    }
+}
+
+#[derive(Debug, Default, PartialEq)]
+struct Verdict {
+    suspend: bool,
+    warnings: Vec<String>,
+}
+
+fn judge(job: &Job, old: Option<&Job>) -> Result<Verdict, String> {
+    let Some(old) = old else { return Ok(Verdict { suspend: true, warnings: unhonoured(job) }) };
+    let pause = "set spec.active to false in its Workload";
+    let mut verdict = Verdict::default();
+    if outcome(old).is_some() {
+        return Ok(verdict);
+    }
+    if is_suspended(old) {
+        verdict.suspend = queue_name(job).is_some() && !is_suspended(job);
+        verdict.warnings.extend(verdict.suspend.then(|| "spec.suspend stays true until the job is admitted".into()));
+    } else if queue_name(job) != queue_name(old) {
+        let first = if queue_name(old).is_some() { pause } else { "set spec.suspend to true" };
+        return Err(format!("the label {QUEUE_NAME_LABEL} cannot change while the job runs; first {first}"));
+    } else if pod_count(job) > pod_count(old) {
+        return Err(format!("spec.parallelism cannot grow while the job holds quota; first {pause}"));
+    } else if is_suspended(job) {
+        verdict.warnings.push(format!("an admitted job starts again at once; to pause it, {pause}"));
+    }
+    Ok(verdict)
+}
+
+fn unhonoured(job: &Job) -> Vec<String> {
+    let pod = job.spec.as_ref().and_then(|spec| spec.template.metadata.as_ref());
+    let maps = [Some(&job.metadata), pod].into_iter().flatten().flat_map(|meta| [&meta.labels, &meta.annotations]);
+    let keys = maps.flatten().flat_map(|map| map.keys());
+    keys.filter(|key| key.starts_with(KUEUE_PREFIX) && *key != QUEUE_NAME_LABEL)
+        .map(|key| format!("Berth does not act on {key}"))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn job(queue: Option<&str>, suspend: bool, parallelism: i32) -> Job {
+        let labels = queue.map(|queue| json!({ QUEUE_NAME_LABEL: queue }));
+        let spec = json!({ "suspend": suspend, "parallelism": parallelism });
+        serde_json::from_value(json!({ "metadata": { "labels": labels }, "spec": spec })).unwrap()
+    }
+
+    #[test]
+    fn a_new_job_is_held_and_told_what_is_not_honoured() {
+        let mut new = job(Some("a"), false, 1);
+        new.labels_mut().insert("kueue.x-k8s.io/priority-class".into(), "high".into());
+        let warnings = vec!["Berth does not act on kueue.x-k8s.io/priority-class".into()];
+        assert_eq!(judge(&new, None), Ok(Verdict { suspend: true, warnings }));
+    }
+
+    #[test]
+    fn a_waiting_job_can_change_or_leave_its_queue_but_not_start_itself() {
+        let waiting = job(Some("a"), true, 1);
+        assert_eq!(judge(&job(Some("b"), true, 9), Some(&waiting)), Ok(Verdict::default()));
+        assert_eq!(judge(&job(None, false, 1), Some(&waiting)), Ok(Verdict::default()));
+        assert!(judge(&job(Some("a"), false, 1), Some(&waiting)).unwrap().suspend);
+    }
+
+    #[test]
+    fn a_running_job_can_shrink_but_not_grow_or_leave() {
+        let running = job(Some("a"), false, 2);
+        assert_eq!(judge(&job(Some("a"), false, 1), Some(&running)), Ok(Verdict::default()));
+        assert!(judge(&job(Some("a"), false, 3), Some(&running)).unwrap_err().contains("spec.parallelism"));
+        assert!(judge(&job(None, true, 2), Some(&running)).unwrap_err().contains(QUEUE_NAME_LABEL));
+    }
+}

@@ -1,0 +1,152 @@
+//! Leader election on a Lease.
+//!
+//! Two leaders could each give out the same quota. So a leader that cannot renew stops well before anyone else
+//! may start, even if it cannot reach the API server to learn that it has been replaced. Each replica measures
+//! with its own monotonic clock, and never compares the Lease's timestamps with the time of day.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use k8s_openapi::{
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
+    jiff::Timestamp,
+};
+use kube::{Api, Client, api::PostParams};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+const NAME: &str = "berth-controller";
+/// How long a Lease must have stood still before another replica takes it.
+const EXPIRY_SECONDS: u16 = 15;
+/// How long a leader goes on without a renewal.
+const TENURE: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_secs(2);
+
+pub struct Election {
+    leases: Api<Lease>,
+    identity: String,
+    /// The Lease as last seen, and since when it has been so.
+    observed: Option<(LeaseSpec, Instant)>,
+}
+
+impl Election {
+    pub fn new(client: &Client, namespace: &str, identity: String) -> Self {
+        Self { leases: Api::namespaced(client.clone(), namespace), identity, observed: None }
+    }
+
+    /// Waits for the Lease, and runs `work` while it holds it. The caller must exit on the error.
+    pub async fn lead(&mut self, work: impl Future<Output = ()>) -> anyhow::Error {
+        let mut renewed = self.hold().await;
+        tracing::info!(identity = self.identity, "leading");
+        let keep = async {
+            loop {
+                let renewal = async {
+                    sleep(POLL).await;
+                    self.hold().await
+                };
+                match timeout_at(renewed + TENURE, renewal).await {
+                    Ok(at) => renewed = at,
+                    Err(_) => return anyhow!("could not renew the Lease {NAME} for {TENURE:?}"),
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            error = keep => error,
+            () = work => anyhow!("the leader's work stopped"),
+        }
+    }
+
+    /// Lets another replica start at once. The work must have stopped.
+    pub async fn resign(self) {
+        // For writes that were already sent to land before the next leader reads.
+        sleep(Duration::from_secs(1)).await;
+        let release = async {
+            let mut lease = self.leases.get(NAME).await?;
+            if lease.spec.get_or_insert_default().holder_identity.take() == Some(self.identity) {
+                self.leases.replace(NAME, &PostParams::default(), &lease).await?;
+            }
+            anyhow::Ok(())
+        };
+        if !matches!(timeout(POLL, release).await, Ok(Ok(()))) {
+            tracing::warn!("the Lease was not released, and will expire");
+        }
+    }
+
+    /// Tries until the Lease is this replica's. Returns when the successful try began.
+    async fn hold(&mut self) -> Instant {
+        loop {
+            let began = Instant::now();
+            match timeout(TENURE / 2, self.try_hold()).await.unwrap_or_else(|_| Err(anyhow!("timed out"))) {
+                Ok(true) => return began,
+                Ok(false) => {}
+                Err(error) => tracing::warn!(error = format!("{error:#}"), "cannot take or renew the Lease"),
+            }
+            sleep(POLL / 2).await;
+        }
+    }
+
+    async fn try_hold(&mut self) -> Result<bool> {
+        let new = || Lease { metadata: ObjectMeta { name: Some(NAME.into()), ..ObjectMeta::default() }, spec: None };
+        let mut lease = self.leases.get_opt(NAME).await?.unwrap_or_else(new);
+        if !claim(lease.spec.get_or_insert_default(), &self.identity, &mut self.observed, Instant::now()) {
+            return Ok(false);
+        }
+        match lease.metadata.resource_version {
+            Some(_) => self.leases.replace(NAME, &PostParams::default(), &lease).await?,
+            None => self.leases.create(&PostParams::default(), &lease).await?,
+        };
+        Ok(true)
+    }
+}
+
+/// Writes `identity` into the Lease, if it may.
+fn claim(spec: &mut LeaseSpec, identity: &str, observed: &mut Option<(LeaseSpec, Instant)>, now: Instant) -> bool {
+    let held =
+        |spec: &LeaseSpec| spec.holder_identity.as_deref().is_some_and(|holder| !["", identity].contains(&holder));
+    // A Lease that vanished was not released: its holder may be at work still.
+    let vanished = *spec == LeaseSpec::default() && observed.as_ref().is_some_and(|(seen, _)| held(seen));
+    if !vanished {
+        observed.take_if(|(seen, _)| seen != spec);
+    }
+    let (seen, since) = observed.get_or_insert_with(|| (spec.clone(), now));
+    if held(seen) && now < *since + Duration::from_secs(EXPIRY_SECONDS.into()) {
+        return false;
+    }
+    spec.renew_time = Some(MicroTime(Timestamp::now()));
+    spec.lease_duration_seconds = Some(EXPIRY_SECONDS.into());
+    if spec.holder_identity.replace(identity.to_owned()).as_deref() != Some(identity) {
+        spec.acquire_time = spec.renew_time.clone();
+        spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
+    }
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn held_by(holder: Option<&str>, renewed: i64) -> LeaseSpec {
+        let renew_time = Some(MicroTime(Timestamp::from_second(renewed).unwrap()));
+        LeaseSpec { holder_identity: holder.map(Into::into), renew_time, ..LeaseSpec::default() }
+    }
+
+    /// Whether each look, at its second, takes the Lease.
+    fn looks<const N: usize>(looks: [(u64, LeaseSpec); N]) -> [bool; N] {
+        let (start, mut observed) = (Instant::now(), None);
+        looks.map(|(second, mut spec)| claim(&mut spec, "me", &mut observed, start + Duration::from_secs(second)))
+    }
+
+    #[test]
+    fn expiry_counts_from_the_last_change_seen_whatever_the_holders_clock_says() {
+        let other = |renewed| held_by(Some("other"), renewed);
+        assert_eq!(looks([(0, other(1)), (14, other(2)), (28, other(2)), (29, other(2))]), [false, false, false, true]);
+    }
+
+    #[test]
+    fn a_released_lease_is_taken_at_once_but_a_deleted_one_is_waited_out() {
+        let other = || held_by(Some("other"), 1);
+        assert_eq!(looks([(0, other()), (1, held_by(None, 1))]), [false, true]);
+        assert_eq!(looks([(0, other()), (1, LeaseSpec::default()), (15, LeaseSpec::default())]), [false, false, true]);
+    }
+}

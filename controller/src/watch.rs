@@ -1,0 +1,104 @@
+//! Watches that keep no objects: they pass each one on, and remember only its name.
+
+use std::{collections::BTreeSet, fmt::Debug, mem};
+
+use berth_planner::Key;
+use futures::{Stream, StreamExt, stream};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::{
+    Api, Client, Resource,
+    core::DeserializeGuard,
+    runtime::{
+        WatchStreamExt,
+        watcher::{Config, Event, watcher},
+    },
+};
+use serde::de::DeserializeOwned;
+
+pub enum Change<K> {
+    /// The object's new state; `None` if it was deleted, even while the watch was broken.
+    Object(Key, Option<K>),
+    /// Every object that existed at the start has been given. Comes once.
+    Synced,
+}
+
+pub fn key(meta: &ObjectMeta) -> Key {
+    Key::new(meta.namespace.clone().unwrap_or_default(), meta.name.clone().unwrap_or_default())
+}
+
+/// Never ends: a watch that fails is logged and started again.
+pub fn watch<K>(client: &Client, config: Config) -> impl Stream<Item = Change<K>> + use<K>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+{
+    let mut tracker = Tracker::default();
+    watcher(Api::<DeserializeGuard<K>>::all(client.clone()), config).default_backoff().flat_map(move |event| {
+        let event = event.inspect_err(|error| tracing::warn!(kind = %K::kind(&()), %error, "watch failed"));
+        stream::iter(event.map(|event| tracker.changes(event)).unwrap_or_default())
+    })
+}
+
+#[derive(Default)]
+struct Tracker {
+    known: BTreeSet<Key>,
+    /// Known before the present list began, and not in it so far.
+    unseen: BTreeSet<Key>,
+    synced: bool,
+}
+
+impl Tracker {
+    fn changes<K: Resource<DynamicType = ()>>(&mut self, event: Event<DeserializeGuard<K>>) -> Vec<Change<K>> {
+        match event {
+            Event::Init => {
+                self.unseen.append(&mut self.known);
+                Vec::new()
+            }
+            Event::InitApply(object) | Event::Apply(object) => {
+                let key = key(object.meta());
+                self.unseen.remove(&key);
+                self.known.insert(key.clone());
+                // What was last known of it stands, for it may hold quota.
+                let report = |invalid: &kube::core::error_boundary::InvalidObject| {
+                    tracing::error!(kind = %K::kind(&()), %key, error = invalid.error, "cannot decode the object");
+                };
+                Vec::from_iter(object.0.inspect_err(report).ok().map(|object| Change::Object(key, Some(object))))
+            }
+            Event::Delete(object) => {
+                let key = key(object.meta());
+                self.known.remove(&key);
+                vec![Change::Object(key, None)]
+            }
+            Event::InitDone => {
+                let deleted = mem::take(&mut self.unseen).into_iter().map(|key| Change::Object(key, None));
+                deleted.chain((!mem::replace(&mut self.synced, true)).then_some(Change::Synced)).collect()
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Namespace;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_relist_deletes_what_it_lacks_and_keeps_what_it_cannot_decode() {
+        let listed = |name, spec| {
+            let object = json!({ "metadata": { "name": name }, "spec": spec });
+            Event::InitApply(serde_json::from_value::<DeserializeGuard<Namespace>>(object).unwrap())
+        };
+        let first =
+            [Event::Init, listed("a", json!({})), listed("b", json!({})), listed("c", json!({})), Event::InitDone];
+        let broken_off = [Event::Init, listed("a", json!({}))];
+        let second = [Event::Init, listed("b", json!(7)), Event::InitDone];
+        let mut tracker = Tracker::default();
+        let changes = first.into_iter().chain(broken_off).chain(second).flat_map(|event| tracker.changes(event));
+        let describe = |change| match change {
+            Change::Object(key, object) => format!("{}{key}", Option::is_some(&object).then_some('+').unwrap_or('-')),
+            Change::Synced => "synced".into(),
+        };
+        assert_eq!(changes.map(describe).collect::<Vec<_>>(), ["+a", "+b", "+c", "synced", "+a", "-a", "-c"]);
+    }
+}

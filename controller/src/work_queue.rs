@@ -1,0 +1,176 @@
+//! A queue of keyed work that merges, orders and retries.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Display,
+    sync::{Mutex, MutexGuard},
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow};
+use futures::{StreamExt, stream::FuturesUnordered};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep_until, timeout},
+};
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LAST_RETRY: Duration = Duration::from_secs(20);
+
+pub enum Next {
+    Done,
+    After(Duration),
+}
+
+/// Holds at most one item for a key, the latest, and never works on a key twice at once.
+pub struct WorkQueue<K, V> {
+    state: Mutex<State<K, V>>,
+    pushed: Notify,
+    delay: Duration,
+}
+
+/// When an item is due, and which came first.
+type Turn = (Instant, u64);
+
+struct State<K, V> {
+    items: BTreeMap<K, Item<V>>,
+    turns: BTreeMap<Turn, K>,
+    running: BTreeSet<K>,
+    pushes: u64,
+}
+
+struct Item<V> {
+    value: V,
+    turn: Turn,
+    failures: u32,
+}
+
+impl<K: Ord + Clone + Display, V: Clone> WorkQueue<K, V> {
+    /// Items wait for `delay`, in which later ones for the key replace them.
+    pub fn new(delay: Duration) -> Self {
+        let state = State { items: BTreeMap::new(), turns: BTreeMap::new(), running: BTreeSet::new(), pushes: 0 };
+        Self { state: Mutex::new(state), pushed: Notify::new(), delay }
+    }
+
+    pub fn push(&self, key: K, value: V) {
+        self.state().put(key, value, Instant::now() + self.delay, 0);
+        self.pushed.notify_one();
+    }
+
+    /// Drops the key's item, unless work on it has begun.
+    pub fn cancel(&self, key: &K) {
+        self.state().take(key);
+    }
+
+    /// Works for ever, on `width` keys at a time. An item that fails is tried again until a newer one replaces it.
+    pub async fn run<F: Future<Output = Result<Next>>>(&self, width: usize, work: impl Fn(K, V) -> F) {
+        let mut running = FuturesUnordered::new();
+        loop {
+            let mut next_due = None;
+            while running.len() < width {
+                let Some((key, item)) = self.state().start(&mut next_due) else { break };
+                let attempt = timeout(TIMEOUT, work(key.clone(), item.value.clone()));
+                running.push(async { (key, item, attempt.await.unwrap_or_else(|_| Err(anyhow!("timed out")))) });
+            }
+            tokio::select! {
+                Some((key, item, result)) = running.next() => self.finish(key, item, result),
+                () = self.pushed.notified() => {}
+                () = sleep_until(next_due.unwrap_or_else(Instant::now)), if next_due.is_some() => {}
+            }
+        }
+    }
+
+    fn finish(&self, key: K, item: Item<V>, result: Result<Next>) {
+        let again = match result {
+            Ok(Next::Done) => None,
+            Ok(Next::After(delay)) => Some((delay, 0)),
+            Err(error) => {
+                tracing::warn!(%key, error = format!("{error:#}"), "will try again");
+                Some(((FIRST_RETRY * (1 << item.failures.min(16))).min(LAST_RETRY), item.failures + 1))
+            }
+        };
+        let mut state = self.state();
+        state.running.remove(&key);
+        if let Some((delay, failures)) = again.filter(|_| !state.items.contains_key(&key)) {
+            state.put(key, item.value, Instant::now() + delay, failures);
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State<K, V>> {
+        self.state.lock().expect("nothing panics while it holds the queue")
+    }
+}
+
+impl<K: Ord + Clone, V> State<K, V> {
+    /// An item that replaces another keeps the earlier turn.
+    fn put(&mut self, key: K, value: V, due: Instant, failures: u32) {
+        self.pushes += 1;
+        let turn = (due, self.pushes);
+        let turn = self.take(&key).map_or(turn, |old| old.turn.min(turn));
+        self.turns.insert(turn, key.clone());
+        self.items.insert(key, Item { value, turn, failures });
+    }
+
+    fn take(&mut self, key: &K) -> Option<Item<V>> {
+        self.items.remove(key).inspect(|item| drop(self.turns.remove(&item.turn)))
+    }
+
+    /// The first item that can start, or else when one will be due.
+    fn start(&mut self, next_due: &mut Option<Instant>) -> Option<(K, Item<V>)> {
+        let ((due, _), key) = self.turns.iter().find(|(_, key)| !self.running.contains(key))?;
+        if *due > Instant::now() {
+            *next_due = Some(*due);
+            return None;
+        }
+        let key = key.clone();
+        self.running.insert(key.clone());
+        self.take(&key).map(|item| (key, item))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use tokio::time::sleep;
+
+    use super::*;
+
+    /// Runs `queue` beside `script` for a minute of paused time. Work takes 10 ms, and fails for the value 0.
+    async fn starts(
+        queue: &WorkQueue<char, u8>,
+        width: usize,
+        script: impl Future<Output = ()>,
+    ) -> Vec<(u128, char, u8)> {
+        let (begun, starts) = (Instant::now(), RefCell::new(Vec::new()));
+        let work = async |key, value| {
+            starts.borrow_mut().push((begun.elapsed().as_millis(), key, value));
+            sleep(Duration::from_millis(10)).await;
+            if value == 0 { Err(anyhow!("zero")) } else { Ok(Next::Done) }
+        };
+        let _ = timeout(Duration::from_secs(60), async { tokio::join!(queue.run(width, work), script) }).await;
+        starts.into_inner()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_newer_item_takes_the_older_ones_place_in_line() {
+        let queue = WorkQueue::new(Duration::ZERO);
+        [('b', 1), ('a', 1), ('c', 1), ('b', 2)].into_iter().for_each(|(key, value)| queue.push(key, value));
+        queue.cancel(&'c');
+        assert_eq!(starts(&queue, 1, async {}).await, [(0, 'b', 2), (10, 'a', 1)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_failure_backs_off_until_replaced_and_a_key_never_overlaps_itself() {
+        let queue = WorkQueue::new(Duration::ZERO);
+        queue.push('a', 0);
+        let script = async {
+            sleep(Duration::from_millis(325)).await;
+            queue.push('a', 1);
+            queue.push('b', 1);
+        };
+        let expected = [(0, 'a', 0), (110, 'a', 0), (320, 'a', 0), (325, 'b', 1), (330, 'a', 1)];
+        assert_eq!(starts(&queue, 4, script).await, expected);
+    }
+}

@@ -1,0 +1,42 @@
+//! Exact amounts of a resource.
+
+use std::ops::{Add, AddAssign, SubAssign};
+
+/// In thousandths of a unit.
+///
+/// Kubernetes' largest quantity takes 73 bits of the 128, so sums over every workload that a cluster can store
+/// are exact.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Amount(pub u128);
+
+impl Amount {
+    pub const ZERO: Self = Self(0);
+
+    pub fn units(units: u64) -> Self {
+        Self(u128::from(units) * 1000)
+    }
+
+    pub fn times(self, count: u32) -> Self {
+        Self(self.0.saturating_mul(count.into()))
+    }
+}
+
+impl Add for Amount {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self(self.0.saturating_add(other.0))
+    }
+}
+
+impl AddAssign for Amount {
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
+impl SubAssign for Amount {
+    fn sub_assign(&mut self, other: Self) {
+        self.0 = self.0.saturating_sub(other.0);
+    }
+}

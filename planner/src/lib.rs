@@ -1,0 +1,25 @@
+//! Every decision about who runs. Events go in and decisions come out: there is no I/O, clock or async here.
+//!
+//! ```text
+//! Event ──► Planner::apply ──► marks the queues that it can affect
+//!           Planner::decide ─► looks at those alone ──► Decision
+//! ```
+//!
+//! An admission counts against quota from the moment it is decided. It is bound to the [`Version`] of the workload
+//! that it was decided for, and the caller must write it only onto that version. So the next version seen settles
+//! it: either that version carries the admission, or the write can no longer succeed. The planner never needs to
+//! hear how a write went.
+
+mod amount;
+mod assignment;
+mod backlog;
+mod decision;
+mod matching;
+mod model;
+mod planner;
+
+pub use amount::Amount;
+pub use decision::*;
+pub use matching::*;
+pub use model::*;
+pub use planner::Planner;
