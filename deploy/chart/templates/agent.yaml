@@ -1,0 +1,72 @@
+{{- $agent := .Values.agent }}
+{{- $config := toYaml (dict "topology" .Values.topology) }}
+{{- /* Mounted where the host has them, since the kubelet and the runtime exchange these paths with the agent. */}}
+{{- $folders := dict "state" $agent.stateDir "hook" $agent.hookDir "cdi" "/var/run/cdi" "nri" "/var/run/nri" }}
+{{- range list "plugins" "plugins_registry" "device-plugins" "pod-resources" }}
+{{- $_ := set $folders (replace "_" "-" .) (printf "%s/%s" $agent.kubeletDir .) }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: berth-agent, namespace: {{ quote .Release.Namespace }}}
+data:
+  config.yaml: {{ quote $config }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: berth-agent
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{- include "berth.labels" "agent" | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "berth.labels" "agent" | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "berth.labels" "agent" | nindent 8 }}
+      annotations: {berth.dev/config: {{ sha256sum $config | quote }}}
+    spec:
+      serviceAccountName: berth-agent
+      priorityClassName: system-node-critical
+      hostNetwork: true
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") $agent.nodeSelector | toJson }}
+      tolerations: {{ toJson $agent.tolerations }}
+      containers:
+        - {{ include "berth.container" (list . "agent") | indent 10 | trim }}
+          args:
+            - --config=/etc/berth/config.yaml
+            - --host-root=/host
+            {{- range $agent.driverRoots }}
+            - {{ printf "--driver-root=%s" . | quote }}
+            {{- end }}
+            - {{ printf "--sysfs-root=/host%s" $agent.sysfsRoot | quote }}
+            - {{ printf "--kubelet-dir=%s" $agent.kubeletDir | quote }}
+            - {{ printf "--state-dir=%s" $agent.stateDir | quote }}
+            - {{ printf "--hook-dir=%s" $agent.hookDir | quote }}
+            - --health-address=127.0.0.1:{{ int $agent.healthPort }}
+          # To open the GPUs' device nodes, and to enter pods' network namespaces.
+          securityContext: {privileged: true}
+          startupProbe:
+            httpGet: {host: 127.0.0.1, port: {{ int $agent.healthPort }}, path: /healthz}
+            periodSeconds: 1
+            failureThreshold: 60
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: {{ int $agent.healthPort }}, path: /readyz}
+            periodSeconds: 2
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: {{ int $agent.healthPort }}, path: /healthz}
+            timeoutSeconds: 5
+          volumeMounts:
+            - {name: config, mountPath: /etc/berth, readOnly: true}
+            # A driver and a pod's namespace are both mounted after the agent has started.
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
+            {{- range $name, $path := $folders }}
+            - {name: {{ $name }}, mountPath: {{ quote $path }}}
+            {{- end }}
+      volumes:
+        - {name: config, configMap: {name: berth-agent}}
+        - {name: host, hostPath: {path: /}}
+        {{- range $name, $path := merge (dict "netns" "/var/run/netns") $folders }}
+        - {name: {{ $name }}, hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}}
+        {{- end }}

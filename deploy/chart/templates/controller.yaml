@@ -1,0 +1,48 @@
+{{- $controller := .Values.controller }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: berth-controller
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{- include "berth.labels" "controller" | nindent 4 }}
+spec:
+  replicas: {{ int $controller.replicas }}
+  selector:
+    matchLabels: {{- include "berth.labels" "controller" | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "berth.labels" "controller" | nindent 8 }}
+    spec:
+      serviceAccountName: berth-controller
+      priorityClassName: system-cluster-critical
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") $controller.nodeSelector | toJson }}
+      tolerations: {{ toJson $controller.tolerations }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "berth.labels" "controller" | nindent 14 }}
+      containers:
+        - {{ include "berth.container" (list . "controller") | indent 10 | trim }}
+          args:
+            - --namespace={{ .Release.Namespace }}
+            - --certificate-lifetime-seconds={{ int64 $controller.certificateLifetimeSeconds }}
+          ports:
+            - {name: webhook, containerPort: 9443}
+            - {name: health, containerPort: 8081}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          readinessProbe:
+            httpGet: {port: health, path: /readyz}
+            periodSeconds: 2
+          livenessProbe:
+            httpGet: {port: health, path: /healthz}
+            timeoutSeconds: 5

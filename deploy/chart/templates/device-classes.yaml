@@ -1,0 +1,24 @@
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata: {name: gpu.nvidia.com}
+spec:
+  # Lets DRA serve plain limits too. An API server without DRAExtendedResource drops the field.
+  extendedResourceName: nvidia.com/gpu
+  selectors:
+    - cel: {expression: 'device.driver == "gpu.nvidia.com" && device.attributes["gpu.nvidia.com"].type == "gpu"'}
+{{- /* An RDMA NIC that is paired with no GPU, such as one for storage, is a plain netdev. */}}
+{{- $rdma := `device.attributes["dra.net"].rdma && "rail" in device.attributes["berth.dev"]` }}
+{{- $netdev := printf "!(%s)" $rdma }}
+{{- range $name, $test := dict "rdma.berth.dev" $rdma "netdev.berth.dev" $netdev "mrdma.google.com" $rdma "netdev.google.com" $netdev }}
+{{- /* GKE installs its own. */}}
+{{- $existing := lookup "resource.k8s.io/v1" "DeviceClass" "" $name }}
+{{- if or (not $existing) (eq (dig "metadata" "annotations" "meta.helm.sh/release-name" "" $existing) $.Release.Name) }}
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata: {name: {{ $name }}}
+spec:
+  selectors:
+    - cel: {expression: {{ printf `device.driver == "dra.net" && %s` $test | squote }}}
+{{- end }}
+{{- end }}

@@ -1,0 +1,38 @@
+# The controller fills this in, and the caBundle below.
+apiVersion: v1
+kind: Secret
+metadata: {name: berth-webhook, namespace: {{ quote .Release.Namespace }}}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: berth-webhook, namespace: {{ quote .Release.Namespace }}}
+spec:
+  selector: {{- include "berth.labels" "controller" | nindent 4 }}
+  ports:
+    - {name: webhook, port: 443, targetPort: webhook}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata: {name: berth-webhook}
+webhooks:
+  - name: jobs.berth.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # While Berth is down, a queued job is refused rather than let past its quota. No other job comes here.
+    failurePolicy: Fail
+    clientConfig:
+      service: {name: berth-webhook, namespace: {{ quote .Release.Namespace }}, path: /mutate-batch-v1-job}
+    rules:
+      - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [CREATE, UPDATE]}
+    objectSelector:
+      matchExpressions:
+        - {key: kueue.x-k8s.io/queue-name, operator: Exists}
+    matchConditions:
+      - name: not-the-controller
+        expression: request.userInfo.username != "system:serviceaccount:{{ .Release.Namespace }}:berth-controller"
+      # So that finalizers can be removed, and jobs deleted, while Berth is down.
+      - name: concerns-quota
+        expression: >-
+          oldObject == null
+          || object.spec != oldObject.spec
+          || object.metadata.?labels[?"kueue.x-k8s.io/queue-name"] != oldObject.metadata.?labels[?"kueue.x-k8s.io/queue-name"]

@@ -1,0 +1,54 @@
+image:
+  # What hack/image builds. For a real cluster, push it to your registry and name it here.
+  repository: localhost/berth
+  tag: dev
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# As in RUST_LOG. Empty is "info".
+logLevel: ""
+
+agent:
+  # Folders of the host that NVIDIA's driver may be installed under; the first where NVML starts is used.
+  # These are for a driver on the host itself, from the GPU Operator, and on GKE.
+  driverRoots: [/, /run/nvidia/driver, /home/kubernetes/bin/nvidia]
+  sysfsRoot: /sys
+  kubeletDir: /var/lib/kubelet
+  # Holds the ledger, and must outlast a reboot.
+  stateDir: /var/lib/berth
+  # The runtime runs berth-hook from here, so it must not be mounted noexec.
+  hookDir: /var/lib/berth/bin
+  # On the host's loopback address.
+  healthPort: 9475
+  nodeSelector: {}
+  tolerations:
+    - operator: Exists
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+
+controller:
+  replicas: 2
+  # The webhook's certificate is replaced after two thirds of this. The default is 90 days.
+  certificateLifetimeSeconds: 7776000
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+
+# Where the node labels berth.dev/block and berth.dev/rack come from.
+topology:
+  # Looked at first. The first entry that applies to a node and sets the level gives its value:
+  #   - names: [gpu-01, gpu-02]
+  #     rack: r1
+  #   - matchLabels: {pool: training}
+  #     block: hall-a
+  nodes: []
+  # Then the first of these labels that the node has: Google Cloud's, AWS's and OCI's.
+  blockLabels:
+    - cloud.google.com/gce-topology-block
+    - topology.k8s.aws/network-node-layer-2
+    - oci.oraclecloud.com/host.network_block_id
+  rackLabels:
+    - cloud.google.com/gce-topology-subblock
+    - topology.k8s.aws/network-node-layer-3
+    - oci.oraclecloud.com/host.rack_id

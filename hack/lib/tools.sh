@@ -1,0 +1,146 @@
+# shellcheck shell=bash
+# Finds the programs that the cluster and the checks run, and installs the missing ones.
+#
+# A program on PATH is used if it is recent enough. The rest go under $tools, from conda-forge or
+# from the machine's apt sources; the machine's own packages are never changed.
+
+tools=${BERTH_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/berth/tools}
+PATH=$tools/bin:$PATH:/usr/sbin:/sbin
+kubernetes=1.34
+
+# Succeeds if the first version that the command prints is at least $1.
+at_least() {
+  local wanted=$1 found
+  shift
+  found=$("$@" 2>/dev/null | grep -oE '[0-9]+\.[0-9]+(\.[0-9]+)?' | sed -n 1p) || true
+  [[ $found ]] && printf '%s\n' "$wanted" "$found" | sort -CV
+}
+
+usable() {
+  have "$1" || return 1
+  case $1 in
+    kubectl) at_least 1.33 kubectl version --client ;;
+    kube*) at_least $kubernetes "$1" --version ;;
+    containerd | ctr) at_least 1.7 "$1" --version ;; # CDI and NRI
+    etcd) at_least 3.5.13 etcd --version ;;          # progress notifications, for consistent reads
+    runc) at_least 1.1 runc --version ;;
+    helm) at_least 3.14 helm version --short ;;
+    shellcheck) at_least 0.9 shellcheck --version ;;
+  esac
+}
+
+# Prints "SOURCE PACKAGE" for a program.
+origin() {
+  case $1 in
+    kubectl) echo "conda kubernetes-client=$kubernetes" ;;
+    kubelet | kube-proxy) echo "conda kubernetes-node=$kubernetes" ;;
+    kube-*) echo "conda kubernetes-server=$kubernetes" ;;
+    helm) echo "conda kubernetes-helm" ;;
+    ptp | host-local | loopback) echo "conda cni-plugins" ;;
+    runc | shellcheck | actionlint) echo "conda $1" ;;
+    containerd | containerd-shim-runc-v2 | ctr) echo "recent containerd" ;;
+    etcd) echo "recent etcd-server" ;;
+    busybox) echo "apt busybox-static" ;;
+    ip) echo "apt iproute2" ;;
+    iptables | iptables-save | iptables-restore) echo "apt iptables" ;;
+    *) die "$1 is not on PATH: install it with your system's package manager" ;;
+  esac
+}
+
+from_conda() {
+  local client verb=create
+  client=$(command -v micromamba mamba conda | sed -n 1p) || true
+  [[ $client ]] || die "installing $* needs a conda client: put micromamba, mamba or conda on PATH"
+  [[ -d $tools/conda/conda-meta ]] && verb=install
+  step "Installing $* from conda-forge"
+  "$client" "$verb" --quiet --yes --prefix "$tools/conda" --override-channels --channel conda-forge "$@" >&2
+}
+
+# Runs apt-get with lists and a cache of its own, under $tools/apt/$1.
+private_apt() {
+  local dir=$tools/apt/$1
+  shift
+  mkdir -p "$dir"/{lists,archives}/partial
+  (cd "$dir/archives" && apt-get -qq -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)" \
+    -o "Dir::State::Lists=$dir/lists" -o "Dir::Cache=$dir" "$@")
+}
+
+unpack() {
+  local deb
+  for deb in "$tools/apt/$1"/archives/*.deb; do dpkg-deb -x "$deb" "$tools/debs"; done
+  rm -r "${tools:?}/apt/$1"
+}
+
+need_apt() {
+  have apt-get || die "install $* with your system's package manager (containerd 1.7 and etcd 3.5.13, or later)"
+  step "Unpacking $* from the system's package sources"
+}
+
+# Unpacks packages with the libraries that the machine lacks.
+from_apt() {
+  need_apt "$@"
+  private_apt own update || true # an unreachable third-party source is no reason to stop
+  private_apt own install --yes --download-only --reinstall --no-install-recommends "$@" >&2
+  unpack own
+}
+
+# Debian 12's containerd and etcd are too old; those of Debian 13 run on it as they are.
+from_recent_apt() {
+  local mirror sources=()
+  need_apt "$@"
+  if grep -qx VERSION_CODENAME=bookworm /etc/os-release; then
+    private_apt own update || true
+    # shellcheck disable=SC2016 # apt's own placeholder
+    mirror=$(private_apt own indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Codename: bookworm' | sed -n 1p)
+    [[ $mirror ]] || die "no Debian mirror is among this machine's apt sources: install $* by hand"
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >"$tools/apt/trixie.list"
+    sources=(-o "Dir::Etc::SourceList=$tools/apt/trixie.list" -o Dir::Etc::SourceParts=-)
+  fi
+  private_apt recent "${sources[@]}" update || true
+  private_apt recent "${sources[@]}" download "$@"
+  unpack recent
+}
+
+# Puts an installed program in $tools/bin.
+expose() {
+  local file libraries
+  libraries=$tools/debs/usr/lib/$(uname -m)-linux-gnu
+  for file in "$tools"/conda/{bin,lib/cni}/"$1" "$tools"/debs/{usr/,}{s,}bin/"$1"; do
+    [[ -x $file ]] && ln -sf "$file" "$tools/bin/$1" && return
+  done
+  # iptables is one program with several names, and loads its extensions as libraries.
+  file=$tools/debs/usr/sbin/xtables-nft-multi
+  [[ $1 == iptables* && -x $file ]] || return 1
+  printf '#!/bin/sh\nLD_LIBRARY_PATH=%q XTABLES_LIBDIR=%q exec %q %s "$@"\n' \
+    "$libraries" "$libraries/xtables" "$file" "$1" >"$tools/bin/$1"
+  chmod +x "$tools/bin/$1"
+}
+
+need_tools() {
+  local program from missing=() conda=() apt=() recent=()
+  for program in "$@"; do
+    usable "$program" && continue
+    missing+=("$program")
+    from=$(origin "$program") || exit 1
+    local -n list=${from% *}
+    [[ " ${list[*]} " == *" ${from#* } "* ]] || list+=("${from#* }")
+    unset -n list
+  done
+  ((${#missing[@]})) || return 0
+
+  mkdir -p "$tools/bin"
+  ((${#conda[@]} == 0)) || from_conda "${conda[@]}"
+  ((${#recent[@]} == 0)) || from_recent_apt "${recent[@]}"
+  ((${#apt[@]} == 0)) || from_apt "${apt[@]}"
+  for program in "${missing[@]}"; do
+    expose "$program" || die "$(origin "$program" | cut -d' ' -f2) was installed, but holds no $program"
+    hash -r
+    usable "$program" || die "the $program of this system's packages is too old: put a newer one on PATH"
+  done
+}
+
+need_cluster_tools() {
+  need_tools etcd kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubelet kubectl helm \
+    containerd containerd-shim-runc-v2 ctr runc ptp host-local loopback \
+    ip iptables iptables-save iptables-restore nsenter unshare
+}
