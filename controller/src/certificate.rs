@@ -117,6 +117,7 @@ fn field<'a>(secret: &'a Secret, name: &str) -> &'a [u8] {
 fn server_config(secret: &Secret) -> Result<ServerConfig> {
     let certificate = CertificateDer::from_pem_slice(field(secret, CERTIFICATE))?;
     let key = PrivateKeyDer::from_pem_slice(field(secret, KEY))?;
+    #[expect(deprecated, reason = "ring has no post-quantum algorithms, but is the provider that kube brings")]
     let builder = ServerConfig::builder_with_provider(ring::default_provider().into());
     Ok(builder.with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(vec![certificate], key)?)
 }

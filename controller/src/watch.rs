@@ -96,7 +96,7 @@ mod tests {
         let mut tracker = Tracker::default();
         let changes = first.into_iter().chain(broken_off).chain(second).flat_map(|event| tracker.changes(event));
         let describe = |change| match change {
-            Change::Object(key, object) => format!("{}{key}", Option::is_some(&object).then_some('+').unwrap_or('-')),
+            Change::Object(key, object) => format!("{}{key}", if Option::is_some(&object) { '+' } else { '-' }),
             Change::Synced => "synced".into(),
         };
         assert_eq!(changes.map(describe).collect::<Vec<_>>(), ["+a", "+b", "+c", "synced", "+a", "-a", "-c"]);

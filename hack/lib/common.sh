@@ -39,8 +39,4 @@ as_root() {
   if ((EUID == 0)); then "$@"; else sudo env "PATH=$PATH" "$@"; fi
 }
 
-# One build of the whole workspace serves the images, the cluster and the tests.
-build() {
-  need_rust
-  cargo build --locked --workspace --manifest-path "$root/Cargo.toml" "$@"
-}
+cargo_here() { cargo "$1" --locked --manifest-path "$root/Cargo.toml" "${@:2}"; }

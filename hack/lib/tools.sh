@@ -142,5 +142,5 @@ need_tools() {
 need_cluster_tools() {
   need_tools etcd kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubelet kubectl helm \
     containerd containerd-shim-runc-v2 ctr runc ptp host-local loopback \
-    ip iptables iptables-save iptables-restore nsenter unshare
+    ip iptables iptables-save iptables-restore nsenter
 }

@@ -85,7 +85,7 @@ mod tests {
     fn what_was_written_is_there_for_the_next_agent_and_a_failed_change_is_not() {
         let folder = tempfile::tempdir().unwrap();
         let mut ledger = Ledger::open(folder.path()).unwrap();
-        ledger.update(|all| Ok(all.clone_from(&records()))).unwrap();
+        ledger.update(|all| Ok(std::mem::replace(all, records()))).unwrap();
         let failing = |all: &mut Records| -> Result<()> {
             all.gpu_claims.clear();
             anyhow::bail!("no")

@@ -111,7 +111,7 @@ impl Performer {
             let class = Api::<PriorityClass>::all(self.client.clone()).get_opt(&name).await?;
             let class =
                 class.with_context(|| format!("priorityClassName: PriorityClass {name} does not exist; create it"))?;
-            workload.spec.priority = class.value.into();
+            workload.spec.priority = class.value;
             let (group, kind) = (PriorityClass::group(&()).into(), PriorityClass::kind(&()).into());
             workload.spec.priority_class_ref = Some(PriorityClassRef { group, kind, name });
         }

@@ -113,7 +113,10 @@ mod tests {
     }
 
     fn with(conditions: &[&str]) -> Value {
-        json!({ "status": { "conditions": Vec::from_iter(conditions.iter().map(|it| json!({ "type": it, "status": "True" }))) } })
+        let time = "2026-01-01T00:00:00Z";
+        let condition =
+            |kind| json!({ "type": kind, "status": "True", "reason": "", "message": "", "lastTransitionTime": time });
+        json!({ "status": { "conditions": Vec::from_iter(conditions.iter().map(condition)) } })
     }
 
     fn admitted(and: &[&str]) -> Value {

@@ -1,0 +1,56 @@
+//! etcd, the API server, the controller manager and the scheduler.
+
+use anyhow::Result;
+use berth_machine::write;
+use rcgen::KeyPair;
+
+use crate::{
+    pki::ADMINISTRATORS,
+    up::{Start, words},
+};
+
+pub fn start_api_server(start: &Start) -> Result<()> {
+    let (host, subnet) = (start.cluster.control(), start.subnet);
+    let names = [subnet.control().to_string(), subnet.api_service().to_string(), "kubernetes.default.svc".into()];
+    start.authority.issue("kube-apiserver", ADMINISTRATORS, &names)?.save(&host.folder.join("apiserver"))?;
+    let accounts = KeyPair::generate()?;
+    write(&host.folder.join("accounts.key"), accounts.serialize_pem())?;
+    write(&host.folder.join("accounts.pub"), accounts.public_key_pem())?;
+    write(&host.folder.join("ca.crt"), start.authority.certificate())?;
+
+    host.serve("etcd", &words("etcd --data-dir=/var/lib/etcd --unsafe-no-fsync"))?;
+    let mut command = format!(
+        "kube-apiserver {} --etcd-servers=http://127.0.0.1:2379
+         --advertise-address={} --service-cluster-ip-range={} --enable-aggregator-routing
+         --tls-cert-file=apiserver.crt --tls-private-key-file=apiserver.key --client-ca-file=ca.crt
+         --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --allow-privileged
+         --service-account-key-file=accounts.pub --service-account-signing-key-file=accounts.key
+         --service-account-issuer=https://kubernetes.default.svc
+         --kubelet-client-certificate=apiserver.crt --kubelet-client-key=apiserver.key
+         --kubelet-certificate-authority=ca.crt --kubelet-preferred-address-types=InternalIP",
+        start.gates(),
+        subnet.control(),
+        subnet.services(),
+    );
+    if !start.options.stock {
+        // With DRADeviceTaints on, the scheduler waits for this API.
+        command += " --runtime-config=resource.k8s.io/v1alpha3=true";
+    }
+    if start.options.nodes.0.is_empty() {
+        // No controller will make the account that every pod would need.
+        command += " --disable-admission-plugins=ServiceAccount";
+    }
+    host.serve("kube-apiserver", &words(&command))
+}
+
+pub fn start_controllers(start: &Start) -> Result<()> {
+    let host = start.cluster.control();
+    let common = format!("{} --leader-elect=false --secure-port=0", start.gates());
+    let manager = "--service-account-private-key-file=accounts.key --root-ca-file=ca.crt --node-monitor-period=1s";
+    for (program, own) in [("kube-controller-manager", manager), ("kube-scheduler", "")] {
+        let kubeconfig = start.authority.kubeconfig(&format!("system:{program}"), ADMINISTRATORS)?;
+        write(&host.folder.join(format!("{program}.conf")), kubeconfig)?;
+        host.serve(program, &words(&format!("{program} --kubeconfig={program}.conf {common} {own}")))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,127 @@
+//! A node: mock hardware, containerd, the kubelet and kube-proxy.
+
+use std::{env, fs, path::Path};
+
+use anyhow::Result;
+use berth_machine::{Binaries, Machine, link, links, write};
+use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, statfs};
+use serde_json::json;
+
+use crate::{
+    cluster::output,
+    host::{Host, NodeSettings},
+    network,
+    request::Node,
+    up::{Start, which, words},
+};
+
+/// As the node sees them.
+pub const MACHINE: &str = "/var/lib/berth-machine";
+pub const SWITCH: &str = "/run/switch";
+
+/// Goes as far as it can without the API server.
+pub fn boot(start: &Start, node: &Node) -> Result<()> {
+    let (host, control, profile) = (start.cluster.host(&node.name), start.cluster.control(), &node.profile);
+    let switch = control.netns()?;
+    let settings = NodeSettings { cpus: profile.cpus, memory_gib: profile.memory_gib, switch: switch.clone() };
+    host.start(&start.cluster.name, Some(settings))?;
+    network::join_node(start.subnet, &control, &host, node.number)?;
+
+    let root = host.folder.join(MACHINE.trim_start_matches('/'));
+    let machine = Machine { root, number: node.number, profile: profile.clone() };
+    machine.create(&Binaries::beside_this_program()?)?;
+    links::inside(&host.netns()?, || links::create(&machine, &switch))?;
+    let keeper = env::current_exe()?.with_file_name("berth-machine");
+    host.serve("machine", &[&keeper.to_string_lossy(), "--root", MACHINE, "keep", SWITCH])?;
+
+    configure_runtime(&host, &start.subnet.pods(node.number))?;
+    host.serve("containerd", &words("containerd --config=containerd.toml"))?;
+    start.wait("containerd", || output(host.enter()?.args(["ctr", "--connect-timeout=1s", "version"])).map(drop))?;
+    for image in &start.options.images {
+        let snapshotter = format!("--snapshotter={}", snapshotter(&host.folder)?);
+        let import = ["ctr", "--namespace=k8s.io", "images", "import", &snapshotter, "-"];
+        output(host.enter()?.args(import).stdin(fs::File::open(image)?))?;
+    }
+    Ok(())
+}
+
+/// Overlay file systems do not stack, and the machine may itself be a container.
+fn snapshotter(folder: &Path) -> Result<&'static str> {
+    Ok(if statfs(folder)?.filesystem_type() == OVERLAYFS_SUPER_MAGIC { "native" } else { "overlayfs" })
+}
+
+/// Every path that is written or searched by default outside the node's private folders is moved into them.
+fn configure_runtime(host: &Host, pods: &str) -> Result<()> {
+    let cni = host.folder.join("var/lib/cni");
+    for plugin in ["ptp", "host-local", "loopback"] {
+        link(&cni.join("bin").join(plugin), which(plugin)?)?;
+    }
+    let ipam = json!({ "type": "host-local", "ranges": [[{ "subnet": pods }]], "routes": [{ "dst": "0.0.0.0/0" }] });
+    let network = json!({ "cniVersion": "1.0.0", "name": "pods", "plugins": [{ "type": "ptp", "ipam": ipam }] });
+    write(&cni.join("net.d/pods.conflist"), network.to_string())?;
+    let snapshotter = snapshotter(&host.folder)?;
+    let config = format!(
+        r#"version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "localhost/toolbox:dev"
+enable_cdi = true
+cdi_spec_dirs = ["/var/run/cdi"]
+restrict_oom_score_adj = true
+disable_hugetlb_controller = true
+disable_apparmor = true
+cni = {{ bin_dir = "/var/lib/cni/bin", conf_dir = "/var/lib/cni/net.d" }}
+containerd = {{ snapshotter = "{snapshotter}" }}
+[plugins."io.containerd.nri.v1.nri"]
+disable = false
+plugin_path = "/var/lib/nri/plugins"
+[plugins."io.containerd.internal.v1.opt"]
+path = "/var/lib/containerd/opt"
+"#
+    );
+    write(&host.folder.join("containerd.toml"), config)
+}
+
+pub fn join(start: &Start, node: &Node) -> Result<()> {
+    let (host, address, authority) = (start.cluster.host(&node.name), start.subnet.node(node.number), &start.authority);
+    let user = format!("system:node:{}", node.name);
+    authority.issue(&user, "system:nodes", &[address.to_string()])?.save(&host.folder.join("kubelet"))?;
+    let kubelet = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "authentication": { "anonymous": { "enabled": false }, "x509": { "clientCAFile": "ca.crt" } },
+        "tlsCertFile": "kubelet.crt",
+        "tlsPrivateKeyFile": "kubelet.key",
+        "nodeStatusUpdateFrequency": "2s",
+        "resolvConf": "",
+        "volumePluginDir": "/var/lib/kubelet/volume-plugins",
+        // The rest keep the kubelet from acting on the real machine's state, or on the profile's made-up size.
+        "protectKernelDefaults": true,
+        "cgroupDriver": "cgroupfs",
+        "cgroupsPerQOS": false,
+        "enforceNodeAllocatable": [],
+        "failCgroupV1": false,
+        "failSwapOn": false,
+        "oomScoreAdj": 0,
+        "imageGCHighThresholdPercent": 100,
+        "evictionHard": { "nodefs.available": "0%", "imagefs.available": "0%" },
+    });
+    for (file, content) in [
+        ("ca.crt", authority.certificate()),
+        ("kubelet.json", kubelet.to_string()),
+        ("kubelet.conf", authority.kubeconfig(&user, "system:nodes")?),
+        ("kube-proxy.conf", authority.kubeconfig("system:kube-proxy", "system:node-proxies")?),
+    ] {
+        write(&host.folder.join(file), content)?;
+    }
+
+    let command =
+        format!("kubelet --config=kubelet.json --kubeconfig=kubelet.conf --node-ip={address} {}", start.gates());
+    let labels = node.profile.labels.iter().map(|(key, value)| format!("--node-labels={key}={value}"));
+    host.serve("kubelet", &Vec::from_iter(words(&command).into_iter().map(String::from).chain(labels)))?;
+    // Connection tracking's size is the whole machine's.
+    let proxy = format!(
+        "kube-proxy --kubeconfig=kube-proxy.conf --proxy-mode=iptables --bind-address={address} --oom-score-adj=0
+         --conntrack-max-per-core=0 --conntrack-tcp-timeout-established=0 --conntrack-tcp-timeout-close-wait=0"
+    );
+    host.serve("kube-proxy", &words(&proxy))
+}

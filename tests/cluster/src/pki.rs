@@ -1,0 +1,77 @@
+//! The cluster's certificate authority. Its key is never stored: all is issued while the cluster starts.
+
+use std::{net::Ipv4Addr, path::Path};
+
+use anyhow::Result;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use berth_machine::write;
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair};
+use serde_json::json;
+
+pub const ADMINISTRATORS: &str = "system:masters";
+
+pub struct Authority {
+    issuer: CertifiedIssuer<'static, KeyPair>,
+    cluster: String,
+    server: Ipv4Addr,
+}
+
+pub struct Credential {
+    certificate: String,
+    key: String,
+}
+
+fn params(user: &str, group: &str, hosts: &[String]) -> Result<CertificateParams> {
+    let mut params = CertificateParams::new(hosts)?;
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, user);
+    params.distinguished_name.push(DnType::OrganizationName, group);
+    Ok(params)
+}
+
+impl Authority {
+    pub fn new(cluster: &str, server: Ipv4Addr) -> Result<Self> {
+        let mut params = params(cluster, "Berth local cluster", &[])?;
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        Ok(Self {
+            issuer: CertifiedIssuer::self_signed(params, KeyPair::generate()?)?,
+            cluster: cluster.into(),
+            server,
+        })
+    }
+
+    pub fn certificate(&self) -> String {
+        self.issuer.pem()
+    }
+
+    /// Good as a client, and as a server of `hosts`.
+    pub fn issue(&self, user: &str, group: &str, hosts: &[String]) -> Result<Credential> {
+        let key = KeyPair::generate()?;
+        let certificate = params(user, group, hosts)?.signed_by(&key, &self.issuer)?.pem();
+        Ok(Credential { certificate, key: key.serialize_pem() })
+    }
+
+    /// Refers to no other file, so that it can be copied anywhere.
+    pub fn kubeconfig(&self, user: &str, group: &str) -> Result<String> {
+        let (name, Credential { certificate, key }) = (&self.cluster, self.issue(user, group, &[])?);
+        let [authority, certificate, key] =
+            [self.certificate(), certificate, key].map(|pem| BASE64_STANDARD.encode(pem));
+        let server = format!("https://{}:6443", self.server);
+        Ok(serde_json::to_string_pretty(&json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{ "name": name, "cluster": { "server": server, "certificate-authority-data": authority } }],
+            "users": [{ "name": name, "user": { "client-certificate-data": certificate, "client-key-data": key } }],
+            "contexts": [{ "name": name, "context": { "cluster": name, "user": name } }],
+            "current-context": name,
+        }))?)
+    }
+}
+
+impl Credential {
+    /// As `STEM.crt` and `STEM.key`.
+    pub fn save(&self, stem: &Path) -> Result<()> {
+        write(&stem.with_extension("crt"), &self.certificate)?;
+        write(&stem.with_extension("key"), &self.key)
+    }
+}

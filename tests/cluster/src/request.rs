@@ -1,0 +1,77 @@
+//! What the user may ask for: names and node lists.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use berth_machine::profile::Profile;
+
+/// Each takes an address and a subnet in the cluster's /16.
+const MAX_NODES: usize = 100;
+
+#[derive(Clone)]
+pub struct Node {
+    pub name: String,
+    /// From 1, across the cluster.
+    pub number: u8,
+    pub profile: Profile,
+}
+
+#[derive(Clone)]
+pub struct Nodes(pub Vec<Node>);
+
+/// Names end up in paths, host names and Kubernetes objects.
+pub fn name(text: &str) -> Result<String> {
+    let valid = text.len() <= 40
+        && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
+    ensure!(valid, "{text:?} cannot be a name: use up to 40 lower-case letters, digits and dashes");
+    Ok(text.into())
+}
+
+/// Reads `none`, or a list like `a3-ultra:2,cpu,./mine.yaml:1`.
+pub fn nodes(text: &str) -> Result<Nodes, String> {
+    parse(text).map(Nodes).map_err(|error| format!("{error:#}"))
+}
+
+fn parse(text: &str) -> Result<Vec<Node>> {
+    let (mut nodes, mut counts) = (Vec::new(), BTreeMap::new());
+    for group in text.split(',').map(str::trim).filter(|_| text != "none") {
+        let (source, count) = group.rsplit_once(':').unwrap_or((group, "1"));
+        let count = count.parse().ok().filter(|count| (1..=MAX_NODES - nodes.len()).contains(count));
+        let count: usize = count.with_context(|| format!("{group}: give a count from 1, and {MAX_NODES} in all"))?;
+        let (kind, profile) = Profile::load(source)?;
+        let kind = name(&kind).with_context(|| format!("nodes are named after their profile's file, {source}"))?;
+        for _ in 0..count {
+            let nth = counts.entry(kind.clone()).and_modify(|nth| *nth += 1).or_insert(1);
+            let number = u8::try_from(nodes.len() + 1)?;
+            nodes.push(Node { name: format!("{kind}-{nth}"), number, profile: profile.clone() });
+        }
+    }
+    Ok(nodes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nodes_are_counted_within_their_profile_and_numbered_across_the_cluster() {
+        let nodes = parse("a3-ultra:2, cpu,a3-ultra:1").unwrap();
+        let nodes = Vec::from_iter(nodes.iter().map(|node| (node.name.as_str(), node.number)));
+        assert_eq!(nodes, [("a3-ultra-1", 1), ("a3-ultra-2", 2), ("cpu-1", 3), ("a3-ultra-3", 4)]);
+        assert!(parse("none").unwrap().is_empty());
+    }
+
+    #[test]
+    fn a_bad_list_or_name_is_refused_with_the_fix() {
+        for list in ["cpu:0", "cpu:x", "cpu:-1", "cpu:60,t4:41", "cpu:100,t4"] {
+            assert!(nodes(list).err().unwrap().contains("give a count from 1"), "{list}");
+        }
+        for list in ["", "a3-ulta:2", "none:1"] {
+            assert!(nodes(list).err().unwrap().contains("is not one of a3-high,"), "{list}");
+        }
+        for bad in ["", "..", "a/b", "-a", "A", "a b", &"a".repeat(41)] {
+            assert!(name(bad).is_err(), "{bad}");
+        }
+    }
+}
