@@ -25,6 +25,7 @@ usable() {
     etcd) at_least 3.5.13 etcd --version ;;          # progress notifications, for consistent reads
     runc) at_least 1.1 runc --version ;;
     helm) at_least 3.14 helm version --short ;;
+    kind) at_least 0.31 kind version ;;
     shellcheck) at_least 0.9 shellcheck --version ;;
   esac
 }
@@ -35,13 +36,14 @@ origin() {
     kubectl) echo "conda kubernetes-client=$kubernetes" ;;
     kubelet | kube-proxy) echo "conda kubernetes-node=$kubernetes" ;;
     kube-*) echo "conda kubernetes-server=$kubernetes" ;;
-    helm) echo "conda kubernetes-helm" ;;
+    helm | kind) echo "conda kubernetes-$1" ;;
     ptp | host-local | loopback) echo "conda cni-plugins" ;;
-    runc | shellcheck | actionlint) echo "conda $1" ;;
+    runc | shellcheck | actionlint | curl) echo "conda $1" ;;
     containerd | containerd-shim-runc-v2 | ctr) echo "recent containerd" ;;
     etcd) echo "recent etcd-server" ;;
     busybox) echo "apt busybox-static" ;;
-    ip) echo "apt iproute2" ;;
+    pgrep) echo "conda procps-ng" ;;
+    ip | ss) echo "apt iproute2" ;;
     iptables | iptables-save | iptables-restore) echo "apt iptables" ;;
     *) die "$1 is not on PATH: install it with your system's package manager" ;;
   esac

@@ -1,0 +1,194 @@
+//! What pods are given, and what the host gets back.
+
+use serde_json::{Value, json};
+
+use crate::rig::{
+    NODE_1, NODE_2, Stage, becomes, comes_to_say, each,
+    manifests::{ALL_RDMA_LINKS, Pod, claim_template},
+    text,
+};
+
+const GPU_FILES: &str = "echo $(ls /dev | grep '^nvidia[0-9]')";
+
+#[test]
+fn a_limit_and_a_claim_give_one_gpu_and_eight_rdma_links_that_reach_another_node() {
+    let stage = Stage::new();
+    for (node, pod) in [(NODE_1, "one"), (NODE_2, "two")] {
+        stage.use_device_plugin(node);
+        stage.apply(&[Pod::new().on(node).limit("nvidia.com/gpu", 1).claims(&["all-rdma"]).named(pod)]);
+    }
+    for pod in ["one", "two"] {
+        stage.await_running(pod);
+        assert_eq!(stage.in_pod(pod, GPU_FILES).split(' ').count(), 1);
+        assert_eq!(stage.gpus_in(pod).len(), 1);
+        assert_eq!(stage.links_in(pod), ALL_RDMA_LINKS);
+        assert_eq!(stage.in_pod(pod, "cat /sys/class/net/gpu*/mtu | uniq"), "8896");
+        let verbs = "rdma_cm uverbs0 uverbs1 uverbs2 uverbs3 uverbs4 uverbs5 uverbs6 uverbs7";
+        assert_eq!(stage.in_pod(pod, "echo $(ls /dev/infiniband)"), verbs);
+    }
+    for rail in 0..8 {
+        // A frame of the full MTU, which no other link could carry whole.
+        let (link, peer) = (format!("gpu{rail}rdma0"), format!("192.168.{}.2", rail + 2));
+        assert!(stage.in_pod("one", &format!("ip route get {peer}")).contains(&format!("dev {link}")));
+        assert!(stage.in_pod("one", &format!("ping -c1 -W5 -s8868 -I {link} {peer}")).contains("1 packets received"));
+    }
+    assert_eq!(stage.offered(NODE_1, "dra.net", "dra.net/ifName").len(), 9, "NICs in a pod stay in their slice");
+}
+
+#[test]
+fn a_claim_for_two_gpus_gives_exactly_those_two_and_the_drivers_library() {
+    let stage = Stage::new();
+    let locked_down = json!({ "runAsUser": 1000, "readOnlyRootFilesystem": true, "capabilities": { "drop": ["ALL"] } });
+    stage.apply(&[
+        Pod::new().on(NODE_1).claims(&["two-gpus"]).named("plain"),
+        Pod::new().on(NODE_1).claims(&["two-gpus"]).container("securityContext", locked_down).named("locked-down"),
+        Pod::new()
+            .on(NODE_1)
+            .container("env", json!([{ "name": "NVIDIA_VISIBLE_DEVICES", "value": "all" }]))
+            .named("none"),
+    ]);
+    let (offered, mut given) = (stage.dra_gpus(NODE_1), Vec::new());
+    for pod in ["plain", "locked-down"] {
+        stage.await_running(pod);
+        let claim = text(&stage.get(&format!("pod/{pod}"))["status"]["resourceClaimStatuses"][0]["resourceClaimName"]);
+        let claim = stage.get(&format!("resourceclaim/{claim}"));
+        let results = each(&claim["status"]["allocation"]["devices"]["results"]);
+        let minors: Vec<usize> = results.map(|it| text(&it["device"])["gpu-".len()..].parse().unwrap()).collect();
+        assert_eq!(stage.in_pod(pod, GPU_FILES), format!("nvidia{} nvidia{}", minors[0], minors[1]));
+        // nvidia-smi and the library are the driver's, and only the linker's cache leads from one to the other.
+        assert_eq!(stage.gpus_in(pod), [&*offered[minors[0]], &*offered[minors[1]]]);
+        assert_eq!(stage.in_pod(pod, "readlink /usr/lib64/libcuda.so.1"), "libcuda.so.570.172.08");
+        assert_eq!(stage.links_in(pod), "eth0 lo");
+        given.extend(minors);
+    }
+    given.sort_unstable();
+    assert_eq!(given, [0, 1, 2, 3]);
+
+    // With no driver behind it, a device that may be opened says that it is absent.
+    let open = |minor: usize| {
+        stage.in_pod("plain", &format!("mknod /dev/n{minor} c 195 {minor}; cat /dev/n{minor} 2>&1 || :"))
+    };
+    let own: usize = stage.in_pod("plain", GPU_FILES)["nvidia".len()..][..1].parse().unwrap();
+    assert!(!open(own).contains("not permitted") && open(7).contains("not permitted"));
+    stage.await_running("none");
+    assert_eq!(stage.in_pod("none", "ls /dev /usr/bin 2>&1 | grep -c nvidia || :"), "0");
+}
+
+#[test]
+fn a_constraint_on_the_rail_pairs_a_gpu_with_its_own_nic() {
+    let stage = Stage::new();
+    let far_socket = json!([{ "cel": { "expression": "device.attributes['resource.kubernetes.io'].numaNode == 1" } }]);
+    let requests = json!([
+        { "name": "gpu", "exactly": { "deviceClassName": "gpu.nvidia.com", "selectors": far_socket } },
+        { "name": "nic", "exactly": { "deviceClassName": "rdma.berth.dev" } },
+    ]);
+    let host_nic = json!([{ "name": "nic", "exactly": { "deviceClassName": "netdev.berth.dev" } }]);
+    stage.apply(&[
+        claim_template(
+            "pair",
+            json!({ "requests": requests, "constraints": [{ "matchAttribute": "berth.dev/rail" }] }),
+        ),
+        claim_template("plain", json!({ "requests": host_nic })),
+        Pod::new().on(NODE_1).claims(&["pair", "plain"]).named("pod"),
+    ]);
+    stage.await_running("pod");
+    assert_eq!(stage.in_pod("pod", GPU_FILES), "nvidia4");
+    assert_eq!(stage.links_in("pod"), "eth0 eth1 gpu4rdma0 lo");
+    assert_eq!(stage.in_pod("pod", "echo $(ls /dev/infiniband)"), "rdma_cm uverbs4");
+}
+
+#[test]
+fn the_host_gets_its_nics_back_as_they_were_whatever_the_pod_did_to_them() {
+    let stage = Stage::new();
+    stage.meddle(
+        NODE_1,
+        "ip link set gpu1rdma0 mtu 4000; ip route add 172.20.0.0/16 via 192.168.3.254 metric 7
+         ip address add fd00::1/64 dev gpu1rdma0 nodad; ip link set gpu2rdma0 down",
+        "ip link set gpu1rdma0 mtu 8896; ip route del 172.20.0.0/16
+         ip address del fd00::1/64 dev gpu1rdma0; ip link set gpu2rdma0 up",
+    );
+    let before = stage.network(NODE_1);
+    assert!(before.contains("172.20.0.0/16") && before.contains("fd00::1/64"), "{before}");
+    let administrator = json!({ "capabilities": { "add": ["NET_ADMIN"] } });
+    stage.apply(&[Pod::new()
+        .on(NODE_1)
+        .claims(&["all-rdma"])
+        .container("securityContext", administrator)
+        .named("pod")]);
+    stage.await_running("pod");
+    assert!(!stage.on_node(NODE_1, "ls /sys/class/net").contains("rdma"));
+    assert!(stage.in_pod("pod", "ip route").contains("172.20.0.0/16 via 192.168.3.254 dev gpu1rdma0"));
+    stage.in_pod(
+        "pod",
+        "ip link set gpu0rdma0 down; ip link set gpu0rdma0 name mine; ip link set gpu1rdma0 mtu 1300
+         ip address flush dev gpu3rdma0; ip address add 172.21.0.1/16 dev gpu4rdma0
+         ip link set gpu5rdma0 address 02:00:00:00:00:99",
+    );
+    stage.kubectl("delete pod/pod");
+    becomes(|| stage.network(NODE_1), before);
+}
+
+#[test]
+fn idle_gpus_change_interface_at_once_and_busy_ones_when_their_pod_ends() {
+    let stage = Stage::new();
+    let split = || (stage.dra_gpus(NODE_1).len(), stage.plugin_gpus(NODE_1));
+    stage.apply(&[Pod::new().on(NODE_1).claims(&["two-gpus"]).named("by-claim")]);
+    stage.await_running("by-claim");
+    stage.set_layout(NODE_1, "device-plugin");
+    becomes(split, (2, 6));
+    assert_eq!(stage.dra_gpus(NODE_1), stage.gpus_in("by-claim"));
+
+    stage.apply(&[Pod::new().on(NODE_1).limit("nvidia.com/gpu", 6).named("by-limit")]);
+    stage.await_running("by-limit");
+    let held = stage.gpus_in("by-limit");
+    assert!(held.len() == 6 && stage.gpus_in("by-claim").iter().all(|gpu| !held.contains(gpu)));
+    stage.kubectl("delete pod/by-claim");
+    becomes(split, (0, 8));
+
+    stage.set_layout(NODE_1, "auto");
+    becomes(split, (2, 6));
+    assert!(stage.dra_gpus(NODE_1).iter().all(|gpu| !held.contains(gpu)));
+    stage.set_layout(NODE_1, "no-such-layout");
+    comes_to_say(|| stage.within("default").events(NODE_1), "\"no-such-layout\"; set it to auto or device-plugin");
+    assert_eq!((split(), stage.gpus_in("by-limit")), ((2, 6), held));
+}
+
+#[test]
+fn a_claim_that_cannot_be_served_says_why_and_holds_up_no_other() {
+    let stage = Stage::new();
+    let request = json!([{ "name": "gpu", "exactly": { "deviceClassName": "gpu.nvidia.com" } }]);
+    let config = json!([{ "opaque": { "driver": "gpu.nvidia.com", "parameters": { "kind": "GpuConfig" } } }]);
+    stage.apply(&[
+        claim_template("configured", json!({ "requests": request, "config": config })),
+        Pod::new().on(NODE_1).claims(&["configured"]).named("configured"),
+        Pod::new().on(NODE_1).claims(&["all-rdma"]).with("hostNetwork", true).named("host-network"),
+        Pod::new().on(NODE_1).claims(&["two-gpus"]).named("sound"),
+    ]);
+    comes_to_say(|| stage.events("configured"), "devices.config for gpu.nvidia.com; remove it");
+    comes_to_say(|| stage.events("host-network"), "a pod with hostNetwork cannot be given a NIC");
+    stage.await_running("sound");
+}
+
+/// The kubelet takes the newest version on offer, so this plays an older one, with bytes written by hand.
+#[test]
+fn dra_v1beta1_answers_as_v1_does() {
+    let stage = Stage::new();
+    stage.apply(&[Pod::new().on(NODE_1).claims(&["two-gpus"]).named("pod")]);
+    stage.await_running("pod");
+    let claim: Value = stage.list("resourceclaims").remove(0);
+    let field = |tag: u8, bytes: Vec<u8>| [vec![tag << 3 | 2, bytes.len().try_into().unwrap()], bytes].concat();
+    let fields = [(1, "namespace"), (2, "uid"), (3, "name")];
+    let message = field(1, fields.map(|(tag, name)| field(tag, text(&claim["metadata"][name]).into())).concat());
+    let frame = [0, 0, 0, 0, message.len().try_into().unwrap()].into_iter().chain(message);
+    let frame: String = frame.map(|byte: u8| format!("\\x{byte:02x}")).collect();
+    let [old, new] = ["v1beta1", "v1"].map(|version| {
+        let call = format!(
+            "printf '{frame}' | curl -sS --http2-prior-knowledge -H 'content-type: application/grpc' --data-binary @- \
+             --noproxy '*' --unix-socket /var/lib/kubelet/plugins/gpu.nvidia.com/dra.sock \
+             http://localhost/k8s.io.kubelet.pkg.apis.dra.{version}.DRAPlugin/NodePrepareResources"
+        );
+        stage.on_node(NODE_1, &call)
+    });
+    assert_eq!(old, new);
+    assert!(stage.gpus_in("pod").iter().all(|uuid| old.contains(&format!("berth.dev/gpu={uuid}"))), "{old}");
+}

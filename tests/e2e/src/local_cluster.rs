@@ -1,0 +1,120 @@
+//! `hack/cluster` itself, and every profile on it.
+
+use std::{fs, path::Path, process::Command};
+
+use serde_json::json;
+
+use crate::rig::{
+    CPU_NODE, NODE_1, Own, Stage, assert_refused,
+    manifests::{Pod, queues},
+    repository, run, text, turn, until,
+};
+
+#[test]
+fn nodes_have_their_profiles_size_and_refuse_strangers() {
+    let stage = Stage::new();
+    let capacity = stage.get(&format!("node/{NODE_1}"))["status"]["capacity"].take();
+    assert_eq!([&capacity["cpu"], &capacity["memory"]], ["224", "2952Gi"]);
+    let anonymous = "curl -sk --noproxy '*' https://127.0.0.1:10250/pods";
+    assert_eq!(stage.on_node(CPU_NODE, anonymous), "Unauthorized");
+    assert_eq!(stage.on_node("control", "ip route show default"), "", "no traffic can leave the local clusters");
+    assert_refused(stage.try_on_node("../..", "true"), "has no node \"../..\"");
+}
+
+#[test]
+fn every_profile_is_published_and_alpha_features_serve_limits_by_dra() {
+    let stage = Stage::new();
+    let cluster = Own::try_up("profiles", "--nodes a3-high,a3-mega,a4,a4x:2,a100,t4,tpu-v6e").unwrap();
+    for (node, product, gpu_rails, nic_rails) in [
+        ("a3-high-1", "NVIDIA-H100-80GB-HBM3", "0 0 1 1 2 2 3 3", "0 1 2 3"),
+        ("a3-mega-1", "NVIDIA-H100-80GB-HBM3", "0 1 2 3 4 5 6 7", "0 1 2 3 4 5 6 7"),
+        ("a4-1", "NVIDIA-B200", "0 1 2 3 4 5 6 7", "- 0 1 2 3 4 5 6 7"),
+        ("a4x-1", "NVIDIA-GB200", "0 1 2 3", "0 1 2 3"),
+        ("a100-1", "NVIDIA-A100-SXM4-40GB", "0 1 2 3 4 5 6 7", ""),
+        ("t4-1", "Tesla-T4", "0 1 2 3", ""),
+        ("tpu-v6e-1", "", "", "- -"),
+    ] {
+        let rails =
+            ["gpu.nvidia.com", "dra.net"].map(|driver| cluster.offered(node, driver, "berth.dev/rail").join(" "));
+        let labels = cluster.labels(node);
+        assert_eq!(
+            (&*text(&labels["nvidia.com/gpu.product"]), rails),
+            (product, [gpu_rails, nic_rails].map(String::from))
+        );
+        assert!(
+            ["block", "rack", "clique"].iter().all(|level| labels[format!("berth.dev/{level}")].is_string()),
+            "{node}"
+        );
+    }
+    let clique = text(&cluster.labels("a4x-1")["berth.dev/clique"]);
+    assert!(clique.ends_with(".32766") && cluster.labels("a4x-2")["nvidia.com/gpu.clique"] == clique.as_str());
+    assert_eq!(cluster.offered("a4x-2", "gpu.nvidia.com", "berth.dev/clique"), [clique.as_str(); 4]);
+
+    cluster.apply(&queues("nvidia.com/gpu", 3));
+    cluster.apply(&[Pod::new().on("t4-1").limit("nvidia.com/gpu", 3).job("by-limit")]);
+    assert_eq!((cluster.gpus_in(&cluster.await_job("by-limit")).len(), cluster.plugin_gpus("t4-1")), (3, 0));
+
+    // Each cluster's kubeconfig works as it is from the other's pods.
+    for (from, to) in [(&*stage, &*cluster), (&*cluster, &*stage)] {
+        let kubectl = fs::canonicalize(Path::new(&to.kubeconfig).with_file_name("bin/kubectl")).unwrap();
+        let files = [("kubectl", kubectl.to_str().unwrap()), ("config", &to.kubeconfig)];
+        let volumes = files.map(|(name, path)| json!({ "name": name, "hostPath": { "path": path } }));
+        let mounts = files.map(|(name, _)| json!({ "name": name, "mountPath": format!("/{name}") }));
+        from.apply(&[Pod::new()
+            .with("volumes", volumes.to_vec())
+            .container("volumeMounts", json!(mounts))
+            .named("client")]);
+        from.await_running("client");
+        assert_eq!(
+            from.in_pod("client", "/kubectl --kubeconfig /config get nodes -o name"),
+            to.kubectl("get nodes -o name")
+        );
+    }
+}
+
+/// What this machine has of a cluster: processes by their cgroups, cgroups, mounts, links and files.
+fn traces(name: &str, link: &str) -> String {
+    // One that has ended but is not yet reaped has no command line.
+    let script = r#"for file in $(grep -ls "berth\.$0\." /proc/[0-9]*/cgroup); do grep -ls . "${file%/*}/cmdline"; done
+        find /sys/fs/cgroup -name "berth.$0.*" -prune 2>/dev/null
+        grep "$0" /proc/mounts; ls -d "/sys/class/net/$1" "/var/cache/berth-clusters/$0" 2>/dev/null; :"#;
+    run(Command::new("sh").args(["-c", script, name, link]), "").unwrap()
+}
+
+#[test]
+fn a_users_own_profile_runs_and_down_leaves_nothing_even_after_a_crash() {
+    let _turn = turn();
+    let folder = tempfile::tempdir().unwrap();
+    let profile = folder.path().join("mine.yaml");
+    let saved_on_windows = fs::read_to_string(repository("tests/profiles/t4.yaml")).unwrap().replace('\n', "\r\n");
+    fs::write(&profile, format!("\u{feff}{}", saved_on_windows.replace("cpus: 48", "cpus: 7"))).unwrap();
+    let arguments = format!("--nodes {}:1 --no-install", profile.display());
+    let cluster = Own::try_up("own", &arguments).unwrap();
+    assert_eq!(cluster.get("node/mine-1")["status"]["capacity"]["cpu"], "7");
+    assert!(cluster.get("namespace/berth-system").is_null());
+    cluster.apply(&[Pod::new().named("pod")]);
+    cluster.await_running("pod");
+    assert_refused(Own::try_up("own", &arguments).map(|_| String::new()), "is up; run `hack/cluster down");
+
+    let name = cluster.name.clone();
+    let folder = Path::new(&cluster.kubeconfig).parent().unwrap();
+    let link = format!("berth{}", fs::read_to_string(folder.join("subnet")).unwrap());
+    let present = traces(&name, &link);
+    assert!(["/proc/", "/sys/fs/cgroup", "/sys/class/net", "/var/cache"].iter().all(|kind| present.contains(kind)));
+    // Init ends when it cannot read its services, and the control plane with it.
+    cluster.on_node("mine-1", &format!("rm -r {}/hosts/control/services", folder.display()));
+    until(|| cluster.try_on_node("control", "true").is_err(), |down| *down);
+    drop(cluster);
+    assert_eq!(traces(&name, &link), "");
+}
+
+#[test]
+fn a_start_that_fails_says_why_and_leaves_nothing() {
+    let _turn = turn();
+    let folder = tempfile::tempdir().unwrap();
+    let profile = folder.path().join("odd.yaml");
+    fs::write(&profile, "machine: m\ncpus: 1\nmemoryGiB: 1\nlabels: {node-role.kubernetes.io/x: x}\n").unwrap();
+    let failed = Own::try_up("failing", &format!("--nodes {}", profile.display()));
+    assert_refused(failed.map(|_| String::new()), "kubelet exited on odd-1");
+    assert_eq!(traces(&format!("failing-{}", std::process::id()), "none"), "");
+}

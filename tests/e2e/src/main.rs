@@ -1,0 +1,10 @@
+//! End-to-end tests. `hack/test` starts the shared `--stock` cluster, and names it in `BERTH_CLUSTER`.
+#![cfg(test)]
+
+mod controller;
+mod crashes;
+mod devices;
+mod local_cluster;
+mod publishing;
+mod queueing;
+mod rig;

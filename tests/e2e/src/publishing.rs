@@ -1,0 +1,111 @@
+//! What the agent tells the cluster, as the hardware and the cluster change.
+
+use std::{thread::sleep, time::Duration};
+
+use serde_json::Value;
+
+use crate::rig::{CPU_NODE, NODE_1, NODE_2, Stage, becomes, comes_to_say, manifests::Pod, text};
+
+const NICS: [&str; 9] =
+    ["eth1", "gpu0rdma0", "gpu1rdma0", "gpu2rdma0", "gpu3rdma0", "gpu4rdma0", "gpu5rdma0", "gpu6rdma0", "gpu7rdma0"];
+
+#[test]
+fn slices_and_labels_describe_the_machine() {
+    let stage = Stage::new();
+    let gpus = |attribute| stage.offered(NODE_1, "gpu.nvidia.com", attribute).join(" ");
+    let nics = |attribute| stage.offered(NODE_1, "dra.net", attribute).join(" ");
+    assert_eq!(gpus("productName"), ["NVIDIA H200"; 8].join(" "));
+    assert_eq!(gpus("resource.kubernetes.io/numaNode"), "0 0 0 0 1 1 1 1");
+    assert_eq!(gpus("berth.dev/rail"), "0 1 2 3 4 5 6 7");
+    assert_eq!(nics("dra.net/ifName"), NICS.join(" "));
+    assert_eq!(nics("berth.dev/rail"), "- 0 1 2 3 4 5 6 7");
+    assert_eq!(nics("dra.net/rdma"), "false true true true true true true true true");
+    assert!(stage.slices(CPU_NODE, "gpu.nvidia.com").is_empty() && stage.slices(CPU_NODE, "dra.net").is_empty());
+
+    let labels = stage.labels(NODE_1);
+    let keys =
+        ["nvidia.com/gpu.product", "nvidia.com/gpu.count", "berth.dev/block", "berth.dev/rack", "berth.dev/clique"];
+    assert_eq!(keys.map(|key| text(&labels[key])), ["NVIDIA-H200", "8", "block-1", "subblock-1", NODE_1]);
+    assert!(!stage.labels(CPU_NODE).to_string().contains("nvidia.com"));
+
+    stage.upgrade("--set topology.nodes[0].names[0]=a3-ultra-2,topology.nodes[0].rack=r7");
+    assert_eq!([NODE_1, NODE_2].map(|node| text(&stage.labels(node)["berth.dev/rack"])), ["subblock-1", "r7"]);
+}
+
+#[test]
+fn what_is_wiped_comes_back_and_then_nothing_is_written() {
+    let stage = Stage::new();
+    stage.kubectl("delete resourceslices --all --wait=false");
+    stage.kubectl(&format!("label node/{NODE_1} nvidia.com/gpu.count- berth.dev/rack-"));
+    becomes(|| stage.list("resourceslices").len(), 4);
+    becomes(
+        || ["nvidia.com/gpu.count", "berth.dev/rack"].map(|key| text(&stage.labels(NODE_1)[key])),
+        ["8", "subblock-1"],
+    );
+
+    // A write that changes nothing leaves no trace in the object, so the API server's own counters are read.
+    let writes = || {
+        let counted = |line: &&str| {
+            let has = |label: &str, values: &[&str]| {
+                values.iter().any(|value| line.contains(&format!(",{label}=\"{value}\"")))
+            };
+            line.starts_with("apiserver_request_total")
+                && has("resource", &["resourceslices", "nodes"])
+                && has("subresource", &[""])
+                && !has("verb", &["GET", "LIST", "WATCH"])
+        };
+        stage.kubectl("get --raw /metrics").lines().filter(counted).map(String::from).collect::<Vec<_>>()
+    };
+    let before = writes();
+    assert!(before.iter().any(|line| line.contains("resourceslices")));
+    // Only time can show that nothing happens: this is three looks at the hardware.
+    sleep(Duration::from_secs(15));
+    assert_eq!(writes(), before);
+}
+
+#[test]
+fn a_link_that_the_host_comes_to_depend_on_is_withdrawn() {
+    let stage = Stage::new();
+    stage.meddle(
+        NODE_2,
+        "ip -6 route add default dev eth1; ip link add cni0 type bridge; ip link set gpu7rdma0 master cni0",
+        "ip -6 route del default; ip link del cni0",
+    );
+    becomes(|| stage.offered(NODE_2, "dra.net", "dra.net/ifName"), &NICS[1..8]);
+}
+
+#[test]
+fn a_node_without_a_driver_is_ready_and_serves_gpus_once_it_has_one() {
+    let stage = Stage::new();
+    let install = "mv $BERTH_MACHINE/later $BERTH_MACHINE/driver";
+    stage.meddle(NODE_2, "mv $BERTH_MACHINE/driver $BERTH_MACHINE/later", install);
+    stage.replace_agent(NODE_2);
+    assert_eq!((stage.dra_gpus(NODE_2).len(), &stage.labels(NODE_2)["nvidia.com/gpu.count"]), (0, &Value::Null));
+    assert_eq!(stage.offered(NODE_2, "dra.net", "dra.net/ifName"), NICS);
+    comes_to_say(|| stage.within("default").events(NODE_2), "install NVIDIA's driver");
+
+    stage.apply(&[Pod::new().on(NODE_2).claims(&["two-gpus"]).named("early")]);
+    stage.on_node(NODE_2, install);
+    stage.await_running("early");
+    assert_eq!((stage.gpus_in("early").len(), text(&stage.labels(NODE_2)["nvidia.com/gpu.count"])), (2, "8".into()));
+}
+
+#[test]
+fn a_lost_gpu_or_a_hung_nvml_stops_nothing_else() {
+    let stage = Stage::new();
+    let mut rest = stage.dra_gpus(NODE_2);
+    rest.remove(3);
+    stage.meddle(NODE_2, "berth-machine fault lose 3", "berth-machine fault clear");
+    becomes(|| stage.dra_gpus(NODE_2), rest);
+    assert_eq!(stage.offered(NODE_2, "gpu.nvidia.com", "berth.dev/rail").join(" "), "0 1 2 4 5 6 7");
+    comes_to_say(|| stage.within("default").events(NODE_2), "GPU 3");
+
+    // Even for an agent that starts while NVML hangs.
+    stage.on_node(NODE_2, "berth-machine fault hang nvmlDeviceGetCount_v2");
+    stage
+        .system()
+        .kubectl(&format!("delete pods -l app.kubernetes.io/component=agent --field-selector=spec.nodeName={NODE_2}"));
+    comes_to_say(|| stage.within("default").events(NODE_2), "NVML has not answered");
+    stage.apply(&[Pod::new().on(NODE_2).claims(&["all-rdma"]).named("nics")]);
+    stage.await_running("nics");
+}

@@ -1,0 +1,178 @@
+//! Jobs wait for quota, run, and give it back.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::rig::{
+    Audit, NODE_1, NODE_2, Stage, assert_refused, becomes, comes_to_say, each,
+    manifests::{ALL_RDMA_LINKS, Pod, claim_template, kueue, queues},
+    repository, run, text, turn,
+};
+
+const GPU: &str = "nvidia.com/gpu";
+
+#[test]
+fn the_examples_queue_and_never_exceed_their_quota() {
+    let stage = Stage::new();
+    stage.use_device_plugin(NODE_2);
+    let audit = Audit::begin(&stage);
+    stage.kubectl("apply -f deploy/examples");
+    comes_to_say(|| stage.reason("eng"), "WaitingForQuota: Pod set main needs 2 nvidia.com/gpu");
+    let load = |queue: &str| {
+        let status = stage.get(queue)["status"].take();
+        let usage = each(&status["flavorsUsage"][0]["resources"]).map(|it| text(&it["total"]));
+        format!("{} {} {}", status["pendingWorkloads"], status["admittedWorkloads"], Vec::from_iter(usage).join(" "))
+    };
+    becomes(|| load("clusterqueue/development"), "1 1 48 96Gi 8");
+    assert_eq!(load("localqueue/eng-lq"), "1 0 0 0 0");
+
+    stage.kubectl("wait --for=condition=Complete jobs --all --timeout=120s");
+    let history = audit.end();
+    assert!(history.started.len() == 3 && history.started[2] == "eng", "{:?}", history.started);
+    let peaks = |jobs| ["cpu", "memory", GPU].map(|resource| history.peak(resource, jobs));
+    assert_eq!(peaks(&["research", "eng"]), [48, 96 << 30, 8]);
+    assert_eq!(peaks(&["prod"]), [64, 256 << 30, 8]);
+    for queue in ["clusterqueue/development", "clusterqueue/production"] {
+        becomes(|| load(queue), "0 0 0 0 0");
+    }
+}
+
+#[test]
+fn the_demo_shows_a_job_wait_and_then_its_devices() {
+    let _turn = turn();
+    let name = format!("demo-{}", std::process::id());
+    let shown = run(Command::new(repository("hack/demo")).args(["--name", &name]).env("BERTH_BUILT", "1"), "").unwrap();
+    for line in ["eng waits: Pod set main needs 2 nvidia.com/gpu", "/dev/nvidia7", ALL_RDMA_LINKS, "eng has run"] {
+        assert!(shown.contains(line), "no {line:?} in:\n{shown}");
+    }
+    assert_refused(
+        run(Command::new(repository("hack/cluster")).args(["env", "--name", &name]), ""),
+        "no cluster named",
+    );
+}
+
+#[test]
+fn limits_and_claims_share_one_quota_and_are_admitted_in_order() {
+    let stage = Stage::new();
+    stage.use_device_plugin(NODE_2);
+    let audit = Audit::begin(&stage);
+    stage.apply(&queues(GPU, 3));
+    // Named against the alphabet, and made within a second.
+    stage.apply(&[
+        Pod::new().claims(&["two-gpus"]).job("z"),
+        Pod::new().limit(GPU, 2).job("y"),
+        Pod::new().claims(&["two-gpus"]).job("x"),
+        Pod::new().limit(GPU, 2).job("w"),
+    ]);
+    // However a job ends, the next gets its quota.
+    stage.in_pod(&stage.await_job("z"), "touch /tmp/end");
+    stage.await_job("y");
+    stage.kubectl("delete job/y");
+    stage.await_job("x");
+    stage.patch("job/x", &json!({ "spec": { "activeDeadlineSeconds": 1 } })).unwrap();
+    stage.await_job("w");
+    let history = audit.end();
+    assert_eq!((history.peak(GPU, &[""]), history.started), (2, ["z", "y", "x", "w"].map(String::from).into()));
+}
+
+#[test]
+fn a_job_goes_where_its_flavor_says_and_is_restored_when_it_is_stopped() {
+    let stage = Stage::new();
+    let toleration = json!({ "key": "spot", "operator": "Exists", "effect": "NoSchedule" });
+    let flavor = |node| {
+        kueue(
+            "ResourceFlavor",
+            node,
+            json!({ "nodeLabels": { "kubernetes.io/hostname": node }, "tolerations": [toleration] }),
+        )
+    };
+    let [_, mut queue, local] = queues(GPU, 2);
+    let quota = |node| json!({ "name": node, "resources": [{ "name": GPU, "nominalQuota": 2 }] });
+    queue["spec"]["resourceGroups"][0]["flavors"] = json!([quota(NODE_2), quota(NODE_1)]);
+    stage.apply(&[flavor(NODE_1), flavor(NODE_2), queue, local]);
+    let job =
+        |name| Pod::new().claims(&["two-gpus"]).with("nodeSelector", json!({ "kubernetes.io/os": "linux" })).job(name);
+    stage.apply(&[job("first"), job("second"), job("third")]);
+    let node_of = |job| text(&stage.get(&format!("pod/{}", stage.await_job(job)))["spec"]["nodeName"]);
+    let template = |job: &str| stage.get(&format!("job/{job}"))["spec"]["template"]["spec"].take();
+    assert_eq!([node_of("first"), node_of("second")], [NODE_2, NODE_1]);
+    assert_eq!(template("first")["tolerations"], json!([toleration]));
+
+    let activate = |active| {
+        let workload = format!("workload/{}", text(&stage.workload("first")["metadata"]["name"]));
+        stage.patch(&workload, &json!({ "spec": { "active": active } })).unwrap();
+    };
+    activate(false);
+    assert_eq!(node_of("third"), NODE_2);
+    assert!(stage.pods_of("first").is_empty());
+    assert_eq!(template("first")["nodeSelector"], json!({ "kubernetes.io/os": "linux" }));
+    assert_eq!(template("first")["tolerations"], Value::Null);
+    stage.kubectl("delete job/second");
+    activate(true);
+    assert_eq!(node_of("first"), NODE_1);
+}
+
+#[test]
+fn no_edit_takes_a_job_past_its_quota_and_a_smaller_quota_evicts_nobody() {
+    let stage = Stage::new();
+    stage.apply(&queues("cpu", 1));
+    let audit = Audit::begin(&stage);
+    let mut running = Pod::new().limit("cpu", 1).job("running");
+    (running["spec"]["parallelism"], running["spec"]["completions"]) = (1.into(), 2.into());
+    stage.apply(&[running, Pod::new().limit("cpu", 1).job("waiting")]);
+    let pod = stage.await_job("running");
+
+    stage.patch("job/waiting", &json!({ "spec": { "suspend": false } })).unwrap();
+    assert_eq!(stage.get("job/waiting")["spec"]["suspend"], true);
+    assert_refused(
+        stage.patch("job/running", &json!({ "spec": { "parallelism": 2 } })),
+        "spec.parallelism cannot grow",
+    );
+    assert_refused(
+        stage.try_kubectl("label job/running kueue.x-k8s.io/queue-name-"),
+        "cannot change while the job runs",
+    );
+    stage.apply(&queues("cpu", 0));
+    comes_to_say(|| stage.reason("waiting"), "ExceedsMaxQuota");
+    assert_eq!(stage.pods_of("running"), [pod]);
+
+    // Its job is stopped and queued again, and the quota is free only when the pod has gone.
+    stage.apply(&queues("cpu", 1));
+    stage.kubectl(&format!("delete workload/{} --wait=false", text(&stage.workload("running")["metadata"]["name"])));
+    stage.await_job("waiting");
+    comes_to_say(|| stage.reason("running"), "WaitingForQuota");
+    assert_eq!(audit.end().peak("cpu", &[""]), 1);
+}
+
+#[test]
+fn each_mistake_is_named_and_the_job_runs_once_all_are_mended() {
+    let stage = Stage::new();
+    let [flavor, queue, local] = queues(GPU, 2);
+    let says = |words| comes_to_say(|| stage.reason("job"), words);
+    let change = |spec| stage.patch("clusterqueue/cq", &json!({ "spec": spec }));
+    stage.apply(&[Pod::new().claims(&["later"]).job("job")]);
+    says("/later does not exist; create it");
+    let request = json!({ "name": "gpu", "exactly": { "deviceClassName": "gpu.nvidia.com" } });
+    stage.apply(&[claim_template("later", json!({ "requests": [request] }))]);
+    says("this namespace has no LocalQueue \"lq\"");
+    stage.apply(&[local]);
+    says("ClusterQueue cq does not exist");
+    stage.apply(std::slice::from_ref(&queue));
+    says("ResourceFlavor any, which does not exist");
+
+    let mut groups = queue["spec"]["resourceGroups"].clone();
+    groups[0]["coveredResources"] = json!([GPU, "cpu"]);
+    change(json!({ "resourceGroups": groups })).unwrap();
+    stage.apply(&[flavor]);
+    says("spec.resourceGroups[0].flavors[0].resources: add a nominalQuota for cpu");
+    for bad in [json!("8 GPUs"), json!(-1), json!("-1")] {
+        groups[0]["flavors"][0]["resources"][0]["nominalQuota"] = bad;
+        assert_refused(change(json!({ "resourceGroups": groups })), "resources[0].nominalQuota");
+    }
+    change(json!({ "resourceGroups": queue["spec"]["resourceGroups"], "namespaceSelector": null })).unwrap();
+    says("spec.namespaceSelector of ClusterQueue cq leaves this namespace out");
+    change(json!({ "namespaceSelector": {}, "cohortName": "all" })).unwrap();
+    stage.await_job("job");
+    comes_to_say(|| stage.condition("clusterqueue/cq", "berth.dev/UnhonouredFields"), "spec.cohortName");
+}

@@ -1,0 +1,226 @@
+//! A handle on a cluster, within one namespace.
+
+use std::{ops::Deref, process::Command};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{becomes, each, repository, run, text};
+
+pub struct Cluster {
+    pub name: String,
+    pub kubeconfig: String,
+    pub namespace: String,
+    path: String,
+}
+
+impl Cluster {
+    pub fn open(name: &str, namespace: &str) -> Self {
+        let script = r#"eval "$("$0" env --name "$1")" && echo "$KUBECONFIG" && echo "$PATH""#;
+        let shown = run(Command::new("sh").args(["-c", script]).arg(repository("hack/cluster")).arg(name), "").unwrap();
+        let (kubeconfig, path) = shown.split_once('\n').unwrap_or_else(|| panic!("cluster {name} is not up"));
+        Self { name: name.into(), kubeconfig: kubeconfig.into(), namespace: namespace.into(), path: path.into() }
+    }
+
+    pub fn within(&self, namespace: &str) -> Self {
+        let Self { name, kubeconfig, path, .. } = self;
+        Self { name: name.clone(), kubeconfig: kubeconfig.clone(), namespace: namespace.into(), path: path.clone() }
+    }
+
+    pub fn system(&self) -> Self {
+        self.within("berth-system")
+    }
+
+    /// A program as a shell would find it after `hack/cluster env`.
+    pub fn program(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.env("PATH", &self.path).env("KUBECONFIG", &self.kubeconfig).current_dir(repository(""));
+        command
+    }
+
+    /// The arguments are split at spaces.
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = self.program("kubectl");
+        command.args(["--namespace", &self.namespace]).args(arguments.split_whitespace());
+        command
+    }
+
+    pub fn try_kubectl(&self, arguments: &str) -> Result<String> {
+        run(&mut self.command(arguments), "")
+    }
+
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &str) -> String {
+        self.try_kubectl(arguments).unwrap()
+    }
+
+    /// Null if there is no such object.
+    #[track_caller]
+    pub fn get(&self, what: &str) -> Value {
+        serde_json::from_str(&self.kubectl(&format!("get {what} -o json --ignore-not-found"))).unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn list(&self, what: &str) -> Vec<Value> {
+        each(&self.get(what)["items"]).cloned().collect()
+    }
+
+    pub fn try_apply(&self, objects: &[Value]) -> Result<String> {
+        run(
+            &mut self.command("apply -f -"),
+            &json!({ "apiVersion": "v1", "kind": "List", "items": objects }).to_string(),
+        )
+    }
+
+    #[track_caller]
+    pub fn apply(&self, objects: &[Value]) {
+        self.try_apply(objects).unwrap();
+    }
+
+    pub fn patch(&self, what: &str, patch: &Value) -> Result<String> {
+        run(self.command(&format!("patch {what} --type=merge -p")).arg(patch.to_string()), "")
+    }
+
+    /// Runs a shell script in a pod.
+    #[track_caller]
+    pub fn in_pod(&self, pod: &str, script: &str) -> String {
+        run(self.command(&format!("exec {pod} -- sh -ec")).arg(script), "").unwrap()
+    }
+
+    pub fn try_on_node(&self, node: &str, script: &str) -> Result<String> {
+        run(hack_cluster("exec", &self.name).args([node, "--", "bash", "-ec", script]), "")
+    }
+
+    #[track_caller]
+    pub fn on_node(&self, node: &str, script: &str) -> String {
+        self.try_on_node(node, script).unwrap()
+    }
+
+    #[track_caller]
+    pub fn await_running(&self, pod: &str) {
+        becomes(|| self.get(&format!("pod/{pod}"))["status"]["containerStatuses"][0]["ready"].clone(), true);
+    }
+
+    /// The messages of the Events about objects of this name.
+    pub fn events(&self, name: &str) -> String {
+        self.list(&format!("events --field-selector=involvedObject.name={name}"))
+            .iter()
+            .map(|event| text(&event["message"]) + "\n")
+            .collect()
+    }
+
+    pub fn slices(&self, node: &str, driver: &str) -> Vec<Value> {
+        self.list(&format!("resourceslices --field-selector=spec.nodeName={node},spec.driver={driver}"))
+    }
+
+    /// One attribute of each device that a node offers, as text; `-` for one that lacks it.
+    pub fn offered(&self, node: &str, driver: &str, attribute: &str) -> Vec<String> {
+        let value = |device: &Value| match device["attributes"][attribute].as_object().and_then(|it| it.values().next())
+        {
+            Some(Value::String(text)) => text.clone(),
+            other => other.map_or("-".into(), ToString::to_string),
+        };
+        self.slices(node, driver).iter().flat_map(|slice| each(&slice["spec"]["devices"])).map(value).collect()
+    }
+
+    pub fn dra_gpus(&self, node: &str) -> Vec<String> {
+        self.offered(node, "gpu.nvidia.com", "uuid")
+    }
+
+    pub fn plugin_gpus(&self, node: &str) -> usize {
+        text(&self.get(&format!("node/{node}"))["status"]["allocatable"]["nvidia.com/gpu"]).parse().unwrap_or(0)
+    }
+
+    pub fn labels(&self, node: &str) -> Value {
+        self.get(&format!("node/{node}"))["metadata"]["labels"].take()
+    }
+
+    /// The UUIDs that NVML reports inside a pod.
+    #[track_caller]
+    pub fn gpus_in(&self, pod: &str) -> Vec<String> {
+        let listing = self.in_pod(pod, "nvidia-smi -L");
+        listing.lines().map(|line| line.split_once("UUID: ").unwrap().1.trim_end_matches(')').into()).collect()
+    }
+
+    #[track_caller]
+    pub fn links_in(&self, pod: &str) -> String {
+        self.in_pod(pod, "echo $(ls /sys/class/net)")
+    }
+
+    /// The names, states, addresses and routes of a node's RDMA links.
+    pub fn network(&self, node: &str) -> String {
+        let script = "for link in /sys/class/net/*rdma*; do
+            echo ${link##*/} $(cat $link/{mtu,flags,address}) $(ip -brief address show ${link##*/} scope global | cut -d' ' -f2-)
+            ip -4 route show dev ${link##*/}
+        done";
+        self.try_on_node(node, script).unwrap_or_else(|error| error.to_string())
+    }
+
+    /// The Workload of a job, or null.
+    pub fn workload(&self, job: &str) -> Value {
+        let owned = |workload: &Value| workload["metadata"]["ownerReferences"][0]["name"] == job;
+        self.list("workloads").into_iter().find(owned).unwrap_or_default()
+    }
+
+    /// Why a job waits, in its Workload's words.
+    pub fn reason(&self, job: &str) -> String {
+        condition(&self.workload(job), "QuotaReserved")
+    }
+
+    /// The running pods of a job.
+    pub fn pods_of(&self, job: &str) -> Vec<String> {
+        let pods =
+            self.list(&format!("pods -l batch.kubernetes.io/job-name={job} --field-selector=status.phase=Running"));
+        pods.iter().map(|pod| text(&pod["metadata"]["name"])).collect()
+    }
+
+    /// Waits for a job of one pod to run, and returns that pod.
+    #[track_caller]
+    pub fn await_job(&self, job: &str) -> String {
+        super::until(|| self.pods_of(job), |pods| pods.len() == 1).remove(0)
+    }
+
+    pub fn condition(&self, what: &str, kind: &str) -> String {
+        condition(&self.get(what), kind)
+    }
+}
+
+/// As `STATUS REASON: MESSAGE`.
+fn condition(object: &Value, kind: &str) -> String {
+    let found = each(&object["status"]["conditions"]).find(|condition| condition["type"] == kind);
+    found.map_or(String::new(), |it| {
+        format!("{} {}: {}", text(&it["status"]), text(&it["reason"]), text(&it["message"]))
+    })
+}
+
+fn hack_cluster(verb: &str, name: &str) -> Command {
+    let mut command = Command::new(repository("hack/cluster"));
+    command.args([verb, "--name", name]).env("BERTH_BUILT", "1");
+    command
+}
+
+/// A cluster of one test's own.
+pub struct Own(Cluster);
+
+impl Own {
+    pub fn try_up(purpose: &str, arguments: &str) -> Result<Self> {
+        let name = format!("{purpose}-{}", std::process::id());
+        run(hack_cluster("up", &name).args(arguments.split_whitespace()), "")?;
+        Ok(Self(Cluster::open(&name, "default")))
+    }
+}
+
+impl Deref for Own {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        &self.0
+    }
+}
+
+impl Drop for Own {
+    fn drop(&mut self) {
+        let down = run(&mut hack_cluster("down", &self.name), "");
+        assert!(down.is_ok() || std::thread::panicking(), "{down:?}");
+    }
+}

@@ -1,0 +1,73 @@
+//! Objects that tests apply.
+
+use serde_json::{Value, json};
+
+pub const ALL_RDMA_LINKS: &str =
+    "eth0 gpu0rdma0 gpu1rdma0 gpu2rdma0 gpu3rdma0 gpu4rdma0 gpu5rdma0 gpu6rdma0 gpu7rdma0 lo";
+
+/// A pod's spec. Its container runs until the file /tmp/end appears.
+pub struct Pod(pub Value);
+
+impl Pod {
+    pub fn new() -> Self {
+        let command = ["sh", "-c", "until [ -e /tmp/end ]; do sleep 0.5; done"];
+        let container = json!({ "name": "main", "image": "localhost/toolbox:dev", "command": command });
+        Self(json!({ "containers": [container], "restartPolicy": "Never", "terminationGracePeriodSeconds": 1 }))
+    }
+
+    pub fn on(self, node: &str) -> Self {
+        self.with("nodeSelector", json!({ "kubernetes.io/hostname": node }))
+    }
+
+    pub fn with(mut self, field: &str, value: impl Into<Value>) -> Self {
+        self.0[field] = value.into();
+        self
+    }
+
+    pub fn container(mut self, field: &str, value: Value) -> Self {
+        self.0["containers"][0][field] = value;
+        self
+    }
+
+    pub fn limit(mut self, resource: &str, amount: u32) -> Self {
+        self.0["containers"][0]["resources"]["limits"][resource] = amount.into();
+        self
+    }
+
+    /// From the ResourceClaimTemplates of these names.
+    pub fn claims(mut self, templates: &[&str]) -> Self {
+        self.0["containers"][0]["resources"]["claims"] = templates.iter().map(|name| json!({ "name": name })).collect();
+        let claims = templates.iter().map(|name| json!({ "name": name, "resourceClaimTemplateName": name }));
+        self.with("resourceClaims", claims.collect::<Value>())
+    }
+
+    pub fn named(self, name: &str) -> Value {
+        json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": name }, "spec": self.0 })
+    }
+
+    /// For the LocalQueue `lq`.
+    pub fn job(self, name: &str) -> Value {
+        let metadata = json!({ "name": name, "labels": { "kueue.x-k8s.io/queue-name": "lq" } });
+        json!({ "apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": { "template": { "spec": self.0 } } })
+    }
+}
+
+pub fn claim_template(name: &str, devices: Value) -> Value {
+    let spec = json!({ "spec": { "devices": devices } });
+    json!({ "apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate", "metadata": { "name": name }, "spec": spec })
+}
+
+pub fn kueue(kind: &str, name: &str, spec: Value) -> Value {
+    json!({ "apiVersion": "kueue.x-k8s.io/v1beta2", "kind": kind, "metadata": { "name": name }, "spec": spec })
+}
+
+/// The ResourceFlavor `any`, the ClusterQueue `cq` with this much of one resource, and the LocalQueue `lq`.
+pub fn queues(resource: &str, quota: u32) -> [Value; 3] {
+    let flavor = json!({ "name": "any", "resources": [{ "name": resource, "nominalQuota": quota }] });
+    let group = json!({ "coveredResources": [resource], "flavors": [flavor] });
+    [
+        kueue("ResourceFlavor", "any", json!({})),
+        kueue("ClusterQueue", "cq", json!({ "namespaceSelector": {}, "resourceGroups": [group] })),
+        kueue("LocalQueue", "lq", json!({ "clusterQueue": "cq" })),
+    ]
+}

@@ -1,0 +1,93 @@
+//! Drives clusters the way a user does: with `hack/cluster`, kubectl and helm.
+
+mod audit;
+mod cluster;
+pub mod manifests;
+mod stage;
+
+use std::{
+    fmt::Debug,
+    io::Write,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    sync::{Mutex, MutexGuard, PoisonError},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+pub use audit::Audit;
+pub use cluster::{Cluster, Own};
+use serde_json::Value;
+pub use stage::{CPU_NODE, NODE_1, NODE_2, Stage};
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// A path in the repository.
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+}
+
+/// Tests kill what others depend on, and a small machine has room for one at a time.
+pub fn turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// What a program printed, or else how it failed.
+pub fn run(command: &mut Command, input: &str) -> Result<String> {
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    child.stdin.take().unwrap().write_all(input.as_bytes())?;
+    let output = child.wait_with_output()?;
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    ensure!(output.status.success(), "{command:?}: {}\n{stdout}{stderr}", output.status);
+    Ok(stdout.trim().into())
+}
+
+/// A process that ends with its owner.
+pub struct Background(pub Child);
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// Looks until `accept` is content, and returns what was seen.
+#[track_caller]
+pub fn until<T: Debug>(look: impl Fn() -> T, accept: impl Fn(&T) -> bool) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let seen = look();
+        if accept(&seen) {
+            return seen;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting; last seen: {seen:#?}");
+        sleep(Duration::from_millis(300));
+    }
+}
+
+#[track_caller]
+pub fn becomes<T: Debug + PartialEq<U>, U>(look: impl Fn() -> T, expected: U) {
+    until(look, |seen| *seen == expected);
+}
+
+#[track_caller]
+pub fn comes_to_say(look: impl Fn() -> String, words: &str) {
+    until(look, |seen| seen.contains(words));
+}
+
+#[track_caller]
+pub fn assert_refused(result: Result<String>, words: &str) {
+    let error = result.unwrap_err().to_string();
+    assert!(error.contains(words), "{error}");
+}
+
+/// The elements of a JSON list, of which an absent one has none.
+pub fn each(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+pub fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().into()
+}

@@ -1,0 +1,144 @@
+//! One test's use of the shared cluster: a namespace, and a record of what must be put back.
+
+use std::{
+    cell::RefCell,
+    env,
+    ops::Deref,
+    sync::{
+        MutexGuard,
+        atomic::{AtomicU32, Ordering},
+    },
+    thread::panicking,
+};
+
+use super::{Cluster, becomes, run, turn, until};
+
+pub const NODE_1: &str = "a3-ultra-1";
+pub const NODE_2: &str = "a3-ultra-2";
+pub const CPU_NODE: &str = "cpu-1";
+
+type Undo = Box<dyn FnOnce(&Cluster)>;
+
+pub struct Stage {
+    cluster: Cluster,
+    undo: RefCell<Vec<Undo>>,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Stage {
+    /// Has the claim templates of deploy/examples.
+    pub fn new() -> Self {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let name = env::var("BERTH_CLUSTER").expect("BERTH_CLUSTER names no cluster; run hack/test");
+        let _turn = turn();
+        let namespace = format!("test-{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
+        let cluster = Cluster::open(&name, &namespace);
+        cluster.kubectl(&format!("create namespace {namespace}"));
+        cluster.kubectl("apply -f deploy/examples/claims.yaml");
+        until(|| cluster.get("serviceaccount/default"), |account| !account.is_null());
+        Self { cluster, undo: RefCell::default(), _turn }
+    }
+
+    /// Runs a script on a node now, and another when the test ends.
+    #[track_caller]
+    pub fn meddle(&self, node: &'static str, script: &str, undo: &'static str) {
+        self.undo.borrow_mut().push(Box::new(move |cluster| drop(cluster.try_on_node(node, undo))));
+        self.on_node(node, script);
+    }
+
+    pub fn set_layout(&self, node: &'static str, layout: &str) {
+        self.kubectl(&format!("label --overwrite node/{node} berth.dev/layout={layout}"));
+        self.undo.borrow_mut().push(Box::new(move |cluster| {
+            cluster.kubectl(&format!("label node/{node} berth.dev/layout-"));
+        }));
+    }
+
+    #[track_caller]
+    pub fn use_device_plugin(&self, node: &'static str) {
+        self.set_layout(node, "device-plugin");
+        becomes(|| self.plugin_gpus(node), 8);
+    }
+
+    /// Upgrades the release to the usual values with these flags, until the test ends.
+    #[track_caller]
+    pub fn upgrade(&self, flags: &str) {
+        self.undo.borrow_mut().push(Box::new(|cluster| upgrade(cluster, "")));
+        upgrade(self, flags);
+    }
+
+    /// Removes every agent's pod.
+    pub fn stop_agents(&self) {
+        self.upgrade("--set agent.nodeSelector.absent=label");
+        becomes(|| self.system().list("pods -l app.kubernetes.io/component=agent").len(), 0);
+    }
+
+    /// Deletes a node's agent, and waits until the next is ready.
+    #[track_caller]
+    pub fn replace_agent(&self, node: &str) {
+        let agents = format!("pods -l app.kubernetes.io/component=agent --field-selector=spec.nodeName={node}");
+        self.system().kubectl(&format!("delete {agents}"));
+        becomes(|| self.system().get(&agents)["items"][0]["status"]["containerStatuses"][0]["ready"].clone(), true);
+    }
+
+    fn show_evidence(&self) {
+        let logs = "logs -l app.kubernetes.io/name=berth --prefix --tail=30 --ignore-errors";
+        let warnings = "get events --field-selector=type=Warning,reason!=MissingClusterDNS";
+        for (cluster, query) in
+            [(&self.cluster, "get pods,jobs,workloads -o wide"), (self, warnings), (&self.system(), logs)]
+        {
+            eprintln!("{}\n", cluster.try_kubectl(query).unwrap_or_else(|error| error.to_string()));
+        }
+    }
+
+    /// Also a check: whatever a test did, nothing stays held once its objects are gone.
+    fn clear(&self) {
+        self.kubectl("delete jobs,pods --all --wait=false");
+        becomes(|| self.list("pods,workloads,resourceclaims").len(), 0);
+        self.kubectl("delete localqueues,clusterqueues,resourceflavors --all");
+        self.kubectl(&format!("delete namespace {} --wait=false", self.namespace));
+        for node in [NODE_1, NODE_2] {
+            let held = || {
+                let ledger: serde_json::Value =
+                    serde_json::from_str(&self.on_node(node, "cat /var/lib/berth/ledger.json")).unwrap();
+                ["gpu_claims", "nic_claims"].map(|kind| ledger["records"][kind].to_string())
+            };
+            becomes(held, ["{}", "{}"]);
+            let nics = || self.offered(node, "dra.net", "dra.net/ifName").len();
+            becomes(|| (self.dra_gpus(node).len(), self.plugin_gpus(node), nics()), (8, 0, 9));
+        }
+    }
+}
+
+#[track_caller]
+fn upgrade(cluster: &Cluster, flags: &str) {
+    let line = format!("upgrade berth deploy/chart -n berth-system --reset-values -f tests/chart-values.yaml {flags}");
+    run(cluster.program("helm").args(line.split_whitespace()), "").unwrap();
+    cluster.system().kubectl("rollout status daemonset,deployment --timeout=120s");
+}
+
+impl Deref for Stage {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        &self.cluster
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        let failed = panicking();
+        if failed {
+            self.show_evidence();
+        }
+        let restore = || {
+            self.undo.take().into_iter().rev().for_each(|undo| undo(self));
+            self.clear();
+        };
+        if let Err(panic) = std::panic::catch_unwind(std::panic::AssertUnwindSafe(restore))
+            && !failed
+        {
+            self.show_evidence();
+            std::panic::resume_unwind(panic);
+        }
+    }
+}
