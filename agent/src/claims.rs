@@ -1,13 +1,9 @@
 //! Prepares and unprepares DRA claims. Either can be repeated, after a crash at any point.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, bail, ensure};
-use berth_driver::nic;
 use berth_proto::dra::v1::{Claim, Device};
 use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult as Allocated, ResourceClaim};
 use kube::Api;
-use tokio::time::sleep;
 
 use crate::{
     agent::{Agent, Books, patiently},
@@ -47,17 +43,7 @@ pub async fn prepare(agent: &Agent, driver: Driver, claim: &Claim) -> Result<Vec
 pub async fn unprepare(agent: &Agent, driver: Driver, uid: &str) -> Result<()> {
     match driver {
         Driver::Gpu => agent.books().await.update(|records| Ok(records.gpu_claims.remove(uid))).map(drop),
-        Driver::Nic => {
-            // The kernel takes a moment to return the links of a namespace that has ended.
-            for _ in 0..10 {
-                let released = release_nics(agent, &mut *agent.books().await, uid).await;
-                if !released.as_ref().is_err_and(|error| matches!(error.downcast_ref(), Some(nic::Error::Away(_)))) {
-                    return released;
-                }
-                sleep(Duration::from_millis(200)).await;
-            }
-            release_nics(agent, &mut *agent.books().await, uid).await
-        }
+        Driver::Nic => release_nics(agent, &mut *agent.books().await, uid).await,
     }
 }
 

@@ -4,7 +4,11 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use berth_driver::{gpu, nic};
-use tokio::{sync::mpsc, task::block_in_place, time::sleep};
+use tokio::{
+    sync::mpsc,
+    task::block_in_place,
+    time::{sleep, timeout},
+};
 
 use crate::{
     agent::{Agent, Books},
@@ -14,6 +18,8 @@ use crate::{
 };
 
 const INTERVAL: Duration = Duration::from_secs(5);
+/// Starting NVML takes a few seconds for each GPU that nothing keeps open.
+const NVML_PATIENCE: Duration = Duration::from_secs(30);
 
 pub async fn follow_nics(agent: Arc<Agent>) -> Result<()> {
     agent.node().await;
@@ -37,7 +43,13 @@ pub async fn scan_machine(agent: &Agent, _: &Books) -> Result<()> {
 pub async fn follow_gpus(agent: Arc<Agent>) -> Result<()> {
     let mut surveys = survey_gpus(agent.arguments.host_root.clone(), agent.arguments.driver_roots.clone());
     loop {
-        let survey = surveys.recv().await.context("the NVML thread ended")?;
+        let Ok(survey) = timeout(INTERVAL + NVML_PATIENCE, surveys.recv()).await else {
+            let trouble =
+                format!("NVML has not answered for {NVML_PATIENCE:?}; see the kernel's log, and reboot the node");
+            agent.report("GpuUnavailable", Some(trouble)).await;
+            continue;
+        };
+        let survey = survey.context("the NVML thread ended")?;
         let has_gpus = agent.wait_for(|view| Some(view.machine.as_ref()?.functions.iter().any(|it| it.is_gpu()))).await;
         let mut troubles = Vec::new();
         let gpus = match survey {

@@ -4,8 +4,13 @@
 
 use std::path::Path;
 
+use tokio::time::{Duration, Instant, sleep};
+
 use super::{Error, Nic, Settings, link::Placed, links_of, netlink::Namespace};
 use crate::pci::Sysfs;
+
+/// How long links may take to show on the host again. The runtime gives a plugin two seconds in all.
+const RETURN_TIME: Duration = Duration::from_secs(1);
 
 /// Puts each NIC in the namespace at `netns`, with the addresses and routes that it had on the host.
 pub async fn lend(sysfs: &Sysfs, nics: &[Nic], netns: &Path) -> Result<(), Error> {
@@ -31,27 +36,25 @@ pub async fn lend(sysfs: &Sysfs, nics: &[Nic], netns: &Path) -> Result<(), Error
 /// Makes each NIC as it was before [`lend`]. One that fails does not hold up the others.
 pub async fn give_back(sysfs: &Sysfs, nics: &[Nic], netns: &Path) -> Result<(), Error> {
     let host = Namespace::own()?;
-    let mut sent = Vec::new();
-    // A namespace that is gone has returned its links by itself: down, bare and under the pod's names.
+    // A namespace that is gone returns its links by itself: down, bare and under the pod's names.
     if let Ok(pod) = Namespace::open(netns) {
         let in_pod = pod.links().await?;
         for (nic, placed) in nics.iter().filter_map(|nic| Some((nic, find_in_pod(nic, &in_pod)?))) {
-            match pod.send(placed, &host, &nic.link.settings.name).await {
-                Ok(()) => sent.push(nic),
-                Err(error) => {
-                    let error: &dyn std::error::Error = &error;
-                    tracing::warn!(nic = %nic.function.address, error, "the link will return when its namespace ends");
-                }
+            if let Err(error) = pod.send(placed, &host, &nic.link.settings.name).await {
+                let error: &dyn std::error::Error = &error;
+                tracing::warn!(nic = %nic.function.address, error, "the link will return when its namespace ends");
             }
         }
     }
-    let on_host = host.links().await?;
+    let bound = || nics.iter().filter(|nic| sysfs.folder(nic.function.address).join("driver").exists());
+    let (deadline, mut on_host) = (Instant::now() + RETURN_TIME, host.links().await?);
+    while bound().any(|nic| find_on_host(sysfs, nic, &on_host).is_err()) && Instant::now() < deadline {
+        sleep(RETURN_TIME / 20).await;
+        on_host = host.links().await?;
+    }
     let mut outcome = Ok(());
-    for nic in nics.iter().filter(|nic| sysfs.folder(nic.function.address).join("driver").exists()) {
-        let just_sent =
-            on_host.iter().find(|it| sent.contains(&nic) && it.link.settings.name == nic.link.settings.name);
-        let placed = just_sent.map_or_else(|| find_on_host(sysfs, nic, &on_host), Ok);
-        let restored = async { host.configure(placed?, &nic.link.settings).await };
+    for nic in bound() {
+        let restored = async { host.configure(find_on_host(sysfs, nic, &on_host)?, &nic.link.settings).await };
         outcome = outcome.and(restored.await);
     }
     outcome
