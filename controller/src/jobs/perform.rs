@@ -36,6 +36,8 @@ use crate::work_queue::Next;
 
 /// Pods are not watched, so their end is polled for.
 const POD_POLL: Duration = Duration::from_secs(1);
+/// How long a pod is waited for after its grace period. Killing it takes time, but its node may never answer.
+const KILL_TIME: Duration = Duration::from_secs(30);
 
 trait Namespaced: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned {}
 impl<K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned> Namespaced
@@ -202,13 +204,13 @@ impl Performer {
         self.patch(workload, json!({ "metadata": { "finalizers": others } })).await
     }
 
-    /// A pod that is past its grace period is not waited for: its node may never answer.
     async fn has_pods(&self, id: &JobId) -> Result<bool> {
         let unfinished = ListParams::default()
             .labels(&format!("batch.kubernetes.io/controller-uid={}", id.uid))
             .fields("status.phase!=Succeeded,status.phase!=Failed");
         let pods = self.api::<Pod>(&id.key.namespace).list_metadata(&unfinished).await?;
-        Ok(pods.iter().any(|pod| pod.metadata.deletion_timestamp.as_ref().is_none_or(|end| end.0 > Timestamp::now())))
+        let overdue = Timestamp::now() - KILL_TIME;
+        Ok(pods.iter().any(|pod| pod.metadata.deletion_timestamp.as_ref().is_none_or(|end| end.0 > overdue)))
     }
 
     fn api<K: Namespaced>(&self, namespace: &str) -> Api<K> {
