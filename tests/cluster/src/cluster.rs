@@ -132,7 +132,7 @@ impl Cluster {
     /// The caller holds the [`lock`]. The folder goes last, so that this can be run again after a failure.
     pub fn remove(&self) -> Result<()> {
         if let Ok(subnet) = self.subnet() {
-            network::detach(subnet, &self.control())?;
+            network::detach(subnet, Self::all().iter().map(Self::control))?;
         }
         let hosts = self.hosts();
         hosts.iter().for_each(Host::kill);

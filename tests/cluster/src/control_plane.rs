@@ -9,6 +9,16 @@ use crate::{
     up::{Start, words},
 };
 
+pub const ALPHA_GATES: [&str; 5] = [
+    "DRAPartitionableDevices",
+    "DRAConsumableCapacity",
+    "DRADeviceTaints",
+    "DRAExtendedResource",
+    "ResourceHealthStatus",
+];
+/// With DRADeviceTaints on, the scheduler waits for this API.
+pub const ALPHA_API: &str = "resource.k8s.io/v1alpha3";
+
 pub fn start_api_server(start: &Start) -> Result<()> {
     let (host, subnet) = (start.cluster.control(), start.subnet);
     let names = [subnet.control().to_string(), subnet.api_service().to_string(), "kubernetes.default.svc".into()];
@@ -32,11 +42,10 @@ pub fn start_api_server(start: &Start) -> Result<()> {
         subnet.control(),
         subnet.services(),
     );
-    if !start.options.stock {
-        // With DRADeviceTaints on, the scheduler waits for this API.
-        command += " --runtime-config=resource.k8s.io/v1alpha3=true";
+    if !start.options.shape.stock {
+        command += &format!(" --runtime-config={ALPHA_API}=true");
     }
-    if start.options.nodes.0.is_empty() {
+    if start.options.shape.nodes.0.is_empty() {
         // No controller will make the account that every pod would need.
         command += " --disable-admission-plugins=ServiceAccount";
     }

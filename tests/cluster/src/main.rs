@@ -15,6 +15,7 @@ mod control_plane;
 mod host;
 mod image;
 mod init;
+mod kind;
 mod mounts;
 mod network;
 mod node;
@@ -55,6 +56,15 @@ enum Internal {
     #[command(hide = true)]
     Pack(image::Options),
     #[command(hide = true)]
+    KindPlan {
+        #[command(flatten)]
+        shape: request::Shape,
+        #[arg(long)]
+        folder: PathBuf,
+    },
+    #[command(hide = true)]
+    KindEquip,
+    #[command(hide = true)]
     Launch { host: PathBuf },
     #[command(hide = true)]
     Init { host: PathBuf },
@@ -68,7 +78,8 @@ struct Name {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let harmless = matches!(arguments, Arguments::Env(_) | Arguments::Internal(Internal::Pack(_)));
+    let harmless =
+        matches!(arguments, Arguments::Env(_) | Arguments::Internal(Internal::Pack(_) | Internal::KindPlan { .. }));
     ensure!(harmless || nix::unistd::geteuid().is_root(), "this needs root; run it through hack/cluster");
     match arguments {
         Arguments::Up(options) => up::run(&options),
@@ -87,6 +98,8 @@ fn main() -> Result<()> {
             Cluster::open(&name).map_or(Ok(()), |cluster| cluster.remove())
         }
         Arguments::Internal(Internal::Pack(options)) => image::pack(&options),
+        Arguments::Internal(Internal::KindPlan { shape, folder }) => kind::plan(&shape, &folder),
+        Arguments::Internal(Internal::KindEquip) => kind::equip(),
         Arguments::Internal(Internal::Launch { host }) => init::launch(&Host::at(host)),
         Arguments::Internal(Internal::Init { host }) => init::run(&Host::at(host)),
     }

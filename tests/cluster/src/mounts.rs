@@ -12,7 +12,7 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
 use crate::{
     cgroups::{self, Cgroup},
-    host::{NodeSettings, Settings},
+    host::Settings,
     node::SWITCH,
 };
 
@@ -48,7 +48,10 @@ pub fn set_up(settings: &Settings) -> Result<()> {
     fresh("sysfs", "/sys", "")?;
     hierarchies(&settings.cgroups)?;
     if let Some(node) = &settings.node {
-        pose_as(node)?;
+        for (name, value) in KERNEL_SETTINGS {
+            cover(format!("/proc/sys/{name}"), format!("{value}\n"))?;
+        }
+        show_size(node.cpus, node.memory_gib)?;
     }
     propagation(MsFlags::MS_SHARED)
 }
@@ -71,17 +74,15 @@ fn hierarchies(cgroups: &[Cgroup]) -> Result<()> {
     Ok(())
 }
 
-/// Shows the kubelet the profile's processors and memory, and the kernel settings that it wants.
-fn pose_as(node: &NodeSettings) -> Result<()> {
-    let cover = |path: String, content: String| {
-        let copy = Path::new("/run/shown").join(path.replace('/', "-"));
-        write(&copy, content)?;
-        bind(copy, path)
-    };
-    for (name, value) in KERNEL_SETTINGS {
-        cover(format!("/proc/sys/{name}"), format!("{value}\n"))?;
-    }
-    let total = format!("MemTotal: {} kB\n", u64::from(node.memory_gib) << 20);
+fn cover(path: String, content: String) -> Result<()> {
+    let copy = Path::new("/run/shown").join(path.replace('/', "-"));
+    write(&copy, content)?;
+    bind(copy, path)
+}
+
+/// Shows the kubelet a profile's processors and memory.
+pub fn show_size(cpus: u16, memory_gib: u32) -> Result<()> {
+    let total = format!("MemTotal: {} kB\n", u64::from(memory_gib) << 20);
     let real = fs::read_to_string("/proc/meminfo")?;
     cover("/proc/meminfo".into(), total + real.split_once('\n').unwrap_or_default().1)?;
 
@@ -89,8 +90,8 @@ fn pose_as(node: &NodeSettings) -> Result<()> {
     for folder in ["node", "cpu"].map(|name| system.join(name)).iter().filter(|folder| folder.exists()) {
         fresh("tmpfs", folder, "mode=755")?;
     }
-    write(&system.join("cpu/online"), format!("0-{}\n", node.cpus - 1))?;
-    for cpu in 0..node.cpus {
+    write(&system.join("cpu/online"), format!("0-{}\n", cpus - 1))?;
+    for cpu in 0..cpus {
         write(&system.join(format!("cpu/cpu{cpu}/topology/core_id")), format!("{cpu}\n"))?;
         write(&system.join(format!("cpu/cpu{cpu}/topology/physical_package_id")), "0\n")?;
     }

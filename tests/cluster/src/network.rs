@@ -55,7 +55,7 @@ impl Subnet {
     }
 }
 
-/// The link goes with the control plane's namespace, so this tells anyone whether the cluster is up.
+/// Unlike a cluster's processes, its link can be seen without root.
 pub fn is_attached(subnet: Subnet) -> bool {
     if_nametoindex(subnet.link().as_str()).is_ok()
 }
@@ -88,14 +88,16 @@ pub fn attach(subnet: Subnet, control: &Host) -> Result<()> {
     )
 }
 
-/// A namespace takes a while to end, and longer if someone has entered it; its links are not left to wait for that.
-pub fn detach(subnet: Subnet, control: &Host) -> Result<()> {
-    let Ok(netns) = control.netns() else { return Ok(()) };
-    inside(&netns, || {
-        let links = SUBNETS.map(Subnet).filter(|other| *other != subnet).map(Subnet::link).chain(["machine".into()]);
-        let present = links.filter(|link| if_nametoindex(link.as_str()).is_ok());
-        ip(&present.map(|link| format!("link delete dev {link}\n")).collect::<String>())
-    })
+/// Removes the links to a cluster from this machine and from the other clusters. They would go with its namespace,
+/// but that takes a while to end, and longer if someone has entered it.
+pub fn detach(subnet: Subnet, others: impl Iterator<Item = Host>) -> Result<()> {
+    // The namespace may be ending already.
+    let delete = || {
+        ip(&format!("link delete dev {}", subnet.link()))
+            .or_else(|error| if is_attached(subnet) { Err(error) } else { Ok(()) })
+    };
+    others.filter_map(|control| control.netns().ok()).try_for_each(|netns| inside(&netns, delete))?;
+    delete()
 }
 
 pub fn join_clusters(one: (Subnet, &Host), other: (Subnet, &Host)) -> Result<()> {

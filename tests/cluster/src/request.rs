@@ -8,6 +8,17 @@ use berth_machine::profile::Profile;
 /// Each takes an address and a subnet in the cluster's /16.
 const MAX_NODES: usize = 100;
 
+/// What a cluster is to be made of.
+#[derive(clap::Args)]
+pub struct Shape {
+    /// Profiles or profile files with counts, like a3-ultra:2,cpu:1. With `none`, only etcd and the API server run.
+    #[arg(long, value_parser = nodes)]
+    pub nodes: Nodes,
+    /// Leaves DRA's alpha features off.
+    #[arg(long)]
+    pub stock: bool,
+}
+
 #[derive(Clone)]
 pub struct Node {
     pub name: String,
@@ -29,7 +40,7 @@ pub fn name(text: &str) -> Result<String> {
 }
 
 /// Reads `none`, or a list like `a3-ultra:2,cpu,./mine.yaml:1`.
-pub fn nodes(text: &str) -> Result<Nodes, String> {
+fn nodes(text: &str) -> Result<Nodes, String> {
     parse(text).map(Nodes).map_err(|error| format!("{error:#}"))
 }
 

@@ -24,23 +24,17 @@ use crate::{
     network::{self, Subnet},
     node,
     pki::{ADMINISTRATORS, Authority},
-    request::{self, Nodes},
+    request::Shape,
 };
 
 const PATIENCE: Duration = Duration::from_secs(180);
-const ALPHA_GATES: &str = "--feature-gates=DRAPartitionableDevices=true,DRAConsumableCapacity=true,\
-                           DRADeviceTaints=true,DRAExtendedResource=true,ResourceHealthStatus=true";
 
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
     name: Name,
-    /// Profiles or profile files with counts, like a3-ultra:2,cpu:1. With `none`, only etcd and the API server run.
-    #[arg(long, value_parser = request::nodes)]
-    pub nodes: Nodes,
-    /// Leaves DRA's alpha features off.
-    #[arg(long)]
-    pub stock: bool,
+    #[command(flatten)]
+    pub shape: Shape,
     /// Leaves Berth out.
     #[arg(long)]
     no_install: bool,
@@ -93,7 +87,7 @@ impl Start<'_> {
     }
 
     fn populate(&self) -> Result<()> {
-        let nodes = &self.options.nodes.0;
+        let nodes = &self.options.shape.nodes.0;
         self.equip_user()?;
         self.say("Starting etcd and the API server");
         control_plane::start_api_server(self)?;
@@ -137,7 +131,7 @@ impl Start<'_> {
     fn nodes_are_ready(&self) -> Result<()> {
         let list: Value = serde_json::from_str(&self.kubectl("get nodes --output=json")?)?;
         let ready = list["items"].as_array().into_iter().flatten().filter(|node| node["spec"]["taints"].is_null());
-        let (ready, all) = (ready.count(), self.options.nodes.0.len());
+        let (ready, all) = (ready.count(), self.options.shape.nodes.0.len());
         ensure!(ready == all, "{ready} of {all} are ready");
         Ok(())
     }
@@ -173,8 +167,9 @@ impl Start<'_> {
         })
     }
 
-    pub fn gates(&self) -> &'static str {
-        if self.options.stock { "" } else { ALPHA_GATES }
+    pub fn gates(&self) -> String {
+        let flags = control_plane::ALPHA_GATES.map(|gate| format!("--feature-gates={gate}=true"));
+        if self.options.shape.stock { String::new() } else { flags.join(" ") }
     }
 
     /// Tries until `check` passes, or a service exits.

@@ -47,6 +47,7 @@ pub fn create(machine: &Machine, binaries: &Binaries) -> Result<()> {
     device_node(&root.join("dev/nvidiactl"), NVIDIA_MAJOR, 255)?;
     device_node(&root.join("dev/nvidia-uvm"), UVM_MAJOR, 0)?;
     device_node(&root.join("dev/nvidia-uvm-tools"), UVM_MAJOR, 1)?;
+    write(&machine.root.join("proc/devices"), format!("{NVIDIA_MAJOR} nvidia\n{UVM_MAJOR} nvidia-uvm\n"))?;
 
     let (driver_version, cuda_version) = (driver.version.clone(), driver.cuda);
     let state = State { driver_version, cuda_version, model: model.clone(), gpus, faults: Faults::default() };

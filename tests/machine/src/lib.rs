@@ -4,6 +4,7 @@
 //! ROOT/sys            for the agent's --sysfs-root
 //! ROOT/driver         for its --driver-root: libraries, nvidia-smi, dev, and the mock NVML's state
 //! ROOT/dev/vfio       the TPUs' device nodes
+//! ROOT/proc/devices   nvidia-uvm's major number, for when ROOT is the --host-root too
 //! ROOT/machine.json   the profile and the machine's number
 //! ```
 
@@ -63,10 +64,10 @@ pub fn link(path: &Path, target: impl AsRef<Path>) -> Result<()> {
     with_parent(path, || symlink(target, path))
 }
 
-/// Without the privilege to make one, a link to another character device is enough for discovery.
+/// Without the privilege to make one, an empty file is enough for discovery.
 fn device_node(path: &Path, major: u64, minor: u64) -> Result<()> {
     with_parent(path, || match mknod(path, SFlag::S_IFCHR, Mode::from_bits_truncate(0o666), makedev(major, minor)) {
-        Err(Errno::EPERM) => symlink("/dev/null", path),
+        Err(Errno::EPERM) => fs::write(path, ""),
         made => Ok(made?),
     })
 }
