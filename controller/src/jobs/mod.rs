@@ -70,10 +70,11 @@ async fn follow_jobs(client: &Client, queues: &Queues) {
             continue;
         };
         let id = |uid: &String| JobId { key: key.clone(), uid: uid.clone() };
-        // Pods change a job's status all the time, in ways that do not matter here.
+        // Pods change a job's status all the time, in ways that do not matter here. This is all that `step` reads.
         let seen = job.as_ref().map(|job| {
             let queue = job.labels().get(QUEUE_NAME_LABEL).cloned();
-            (job.uid().unwrap_or_default(), job.metadata.generation, queue, step::outcome(job).is_some())
+            let started = job.annotations().contains_key(step::STARTED_ANNOTATION);
+            (job.uid().unwrap_or_default(), job.metadata.generation, queue, started, step::outcome(job).is_some())
         });
         let before = match seen.clone() {
             Some(seen) => known.insert(key.clone(), seen),
