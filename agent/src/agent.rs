@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
+use berth_api::report::event;
 use berth_driver::pci::Sysfs;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{
     Client,
-    runtime::events::{Event, EventType, Recorder},
+    runtime::events::{EventType, Recorder},
 };
 use tokio::{
     sync::{Mutex, MutexGuard, watch},
@@ -123,10 +124,7 @@ impl Agent {
         let (api_version, kind) = (Some("v1".into()), Some("Node".into()));
         let node =
             ObjectReference { api_version, kind, name: Some(name), uid: Some(uid), ..ObjectReference::default() };
-        // The API server refuses a note of more than a kilobyte.
-        let note = Some(message[..message.floor_char_boundary(1024)].to_owned());
-        let event =
-            Event { type_: EventType::Warning, reason: reason.into(), note, action: "Serve".into(), secondary: None };
+        let event = event(EventType::Warning, "Serve", reason, &message);
         if let Err(error) = patiently(self.recorder.publish(&event, &node)).await {
             tracing::debug!(%error, reason, "the Event was not recorded");
         }

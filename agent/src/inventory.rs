@@ -3,6 +3,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use berth_api::report::describe;
 use berth_driver::{gpu, nic};
 use tokio::{
     sync::mpsc,
@@ -25,7 +26,7 @@ pub async fn follow_nics(agent: Arc<Agent>) -> Result<()> {
     agent.node().await;
     loop {
         let scanned = scan_machine(&agent, &*agent.books().await).await;
-        agent.report("DiscoveryFailed", scanned.err().map(|error| format!("{error:#}"))).await;
+        agent.report("DiscoveryFailed", scanned.err().map(|error| describe(&*error))).await;
         sleep(INTERVAL).await;
     }
 }
@@ -70,7 +71,7 @@ pub async fn follow_gpus(agent: Arc<Agent>) -> Result<()> {
             }
         };
         troubles.extend(accept(&agent, gpus).await.err());
-        let troubles: Vec<_> = troubles.iter().map(|error| format!("{error:#}")).collect();
+        let troubles: Vec<_> = troubles.into_iter().map(|error| describe(&*error)).collect();
         agent.report("GpuUnavailable", Some(troubles.join(". ")).filter(|all| !all.is_empty())).await;
     }
 }

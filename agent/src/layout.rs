@@ -7,7 +7,10 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use berth_api::names::{GPU_DRIVER, LAYOUT_LABEL};
+use berth_api::{
+    names::{GPU_DRIVER, LAYOUT_LABEL},
+    report::describe,
+};
 use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceSlice};
 use kube::{Api, api::ListParams};
 use tokio::time::sleep;
@@ -42,7 +45,7 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
         agent.report("UnknownLayout", wanted.clone().err()).await;
         match wanted.ok().filter(|to| !leaving(&agent.view(), *to).is_empty()) {
             Some(to) => {
-                let trouble = hand_over(&agent, to).await.err().map(|error| format!("{error:#}"));
+                let trouble = hand_over(&agent, to).await.err().map(|error| describe(&*error));
                 agent.report("LayoutBlocked", trouble).await;
                 sleep(POLL).await;
             }

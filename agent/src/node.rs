@@ -3,6 +3,7 @@
 use std::{pin::pin, sync::Arc};
 
 use anyhow::{Result, bail};
+use berth_api::report::describe;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1 as core;
 use kube::{
@@ -29,7 +30,7 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
                 };
                 agent.edit_view(|view| view.node = Some(node));
             }
-            Err(error) => tracing::warn!(%error, "cannot watch the Node"),
+            Err(error) => tracing::warn!(error = describe(&error), "cannot watch the Node"),
         }
     }
     bail!("the watch of the Node ended")

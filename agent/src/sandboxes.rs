@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use berth_api::report::describe;
 use berth_driver::nic;
 use berth_proto::nri::{self, Event};
 use tokio::{net::UnixStream, time::sleep};
@@ -21,7 +22,7 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
             Ok(stream) => {
                 agent.report("NriUnavailable", None).await;
                 let ended = nri::run(stream, "berth", &*agent).await.map_err(anyhow::Error::new);
-                tracing::warn!(error = ended.err().map(|error| format!("{error:#}")), "lost the runtime; reconnecting");
+                tracing::warn!(error = ended.err().map(|error| describe(&*error)), "lost the runtime; reconnecting");
             }
             Err(error) if !agent.view().nics().is_empty() => {
                 let fix = "pods that claim NICs cannot start until NRI is enabled in the container runtime";
@@ -61,14 +62,14 @@ impl nri::Plugin for Agent {
                 // Unprepare finishes what fails here.
                 Event::Stopping if inside => {
                     if let Err(error) = detach(self, &mut books, &uid).await {
-                        tracing::warn!(claim = claim.name, error = format!("{error:#}"), "NICs not yet given back");
+                        tracing::warn!(claim = claim.name, error = describe(&*error), "NICs not yet given back");
                     }
                     Ok(())
                 }
                 _ => Ok(()),
             };
             result
-                .map_err(|error| format!("ResourceClaim {}: {error:#}", claim.name))
+                .map_err(|error| format!("ResourceClaim {}: {}", claim.name, describe(&*error)))
                 .inspect_err(|why| tracing::warn!("{why}"))?;
         }
         Ok(())

@@ -3,3 +3,4 @@
 pub mod kueue;
 pub mod names;
 pub mod quantity;
+pub mod report;

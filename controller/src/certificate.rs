@@ -6,6 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use berth_api::report::{describe, refusal};
 use k8s_openapi::{
     ByteString,
     api::{admissionregistration::v1::MutatingWebhookConfiguration, core::v1::Secret},
@@ -64,8 +65,10 @@ impl Keeper {
             match timeout(Duration::from_secs(10), self.look()).await.context("timed out").flatten() {
                 Ok(Some(config)) => return Arc::new(config),
                 Ok(None) => {}
+                // Another replica got there first.
+                Err(error) if refusal(&*error) == Some(409) => {}
                 Err(error) => {
-                    tracing::warn!(error = format!("{error:#}"), "cannot keep the webhook's certificate");
+                    tracing::warn!(error = describe(&*error), "cannot keep the webhook's certificate");
                     sleep(Duration::from_millis(500)).await;
                 }
             }

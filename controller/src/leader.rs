@@ -7,6 +7,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use berth_api::report::describe;
 use k8s_openapi::{
     api::coordination::v1::{Lease, LeaseSpec},
     apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
@@ -80,7 +81,7 @@ impl Election {
             match timeout(TENURE / 2, self.try_hold()).await.unwrap_or_else(|_| Err(anyhow!("timed out"))) {
                 Ok(true) => return began,
                 Ok(false) => {}
-                Err(error) => tracing::warn!(error = format!("{error:#}"), "cannot take or renew the Lease"),
+                Err(error) => tracing::warn!(error = describe(&*error), "cannot take or renew the Lease"),
             }
             sleep(POLL / 2).await;
         }

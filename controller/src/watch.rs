@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, fmt::Debug, mem};
 
+use berth_api::report::describe;
 use berth_planner::Key;
 use futures::{Stream, StreamExt, stream};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -33,7 +34,8 @@ where
 {
     let mut tracker = Tracker::default();
     watcher(Api::<DeserializeGuard<K>>::all(client.clone()), config).default_backoff().flat_map(move |event| {
-        let event = event.inspect_err(|error| tracing::warn!(kind = %K::kind(&()), %error, "watch failed"));
+        let event =
+            event.inspect_err(|error| tracing::warn!(kind = %K::kind(&()), error = describe(error), "watch failed"));
         stream::iter(event.map(|event| tracker.changes(event)).unwrap_or_default())
     })
 }

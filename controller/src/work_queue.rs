@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
+use berth_api::report::describe;
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{
     sync::Notify,
@@ -86,7 +87,7 @@ impl<K: Ord + Clone + Display, V: Clone> WorkQueue<K, V> {
             Ok(Next::Done) => None,
             Ok(Next::After(delay)) => Some((delay, 0)),
             Err(error) => {
-                tracing::warn!(%key, error = format!("{error:#}"), "will try again");
+                tracing::warn!(%key, error = describe(&*error), "will try again");
                 Some(((FIRST_RETRY * (1 << item.failures.min(16))).min(LAST_RETRY), item.failures + 1))
             }
         };

@@ -3,7 +3,7 @@
 use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
-use berth_api::names::GPU_RESOURCE;
+use berth_api::{names::GPU_RESOURCE, report::describe};
 use berth_proto::{
     device_plugin::{
         AllocateRequest, AllocateResponse, CdiDevice, ContainerResponse, Device, DeviceList, Empty, NumaNode, Options,
@@ -45,7 +45,7 @@ pub async fn serve(agent: Arc<Agent>) -> Result<()> {
         tokio::select! {
             result = server => result?,
             result = registered => if let Err(error) = result {
-                tracing::warn!(error = format!("{error:#}"), "cannot register the device plugin");
+                tracing::warn!(error = describe(&*error), "cannot register the device plugin");
                 sleep(POLL).await;
             },
         }
@@ -108,7 +108,7 @@ impl DevicePlugin for Plugin {
     async fn allocate(&self, request: Request<AllocateRequest>) -> Result<Response<AllocateResponse>, Status> {
         let containers = request.into_inner().container_requests;
         let gpus = containers.iter().flat_map(|container| &container.ids).collect();
-        self.give(gpus).await.map_err(|error| Status::failed_precondition(format!("{error:#}")))?;
+        self.give(gpus).await.map_err(|error| Status::failed_precondition(describe(&*error)))?;
         let responses = containers.iter().map(|container| ContainerResponse {
             cdi_devices: container.ids.iter().map(|uuid| CdiDevice { name: cdi::gpu_id(uuid) }).collect(),
         });

@@ -5,6 +5,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Result;
+use berth_api::report::describe;
 use berth_proto::{
     dra::{
         v1::{self, Claims, PrepareResponse, Prepared, UnprepareResponse, Unprepared},
@@ -110,7 +111,7 @@ impl Plugin {
     /// Logs how a call went, and gives the text that the kubelet puts in the pod's Event; empty for a success.
     fn outcome<T>(&self, call: &str, claim: &v1::Claim, result: &Result<T>) -> String {
         let (driver, claim) = (self.driver.name(), format!("{}/{}", claim.namespace, claim.name));
-        let error = result.as_ref().err().map(|error| format!("ResourceClaim {claim}: {error:#}"));
+        let error = result.as_ref().err().map(|error| format!("ResourceClaim {claim}: {}", describe(&**error)));
         match &error {
             Some(error) => tracing::warn!(driver, call, error, "failed"),
             None => tracing::info!(driver, call, claim, "done"),

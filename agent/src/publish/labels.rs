@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
+use berth_api::report::describe;
 use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
 use kube::{
     Api,
@@ -35,7 +36,7 @@ pub async fn keep(agent: Arc<Agent>) -> Result<()> {
                 if let Err(error) =
                     patiently(nodes.patch_metadata(&agent.arguments.node_name, &PatchParams::default(), &patch)).await
                 {
-                    agent.report("LabellingFailed", Some(format!("{error:#}"))).await;
+                    agent.report("LabellingFailed", Some(describe(&*error))).await;
                     sleep(RETRY).await;
                     continue;
                 }

@@ -5,7 +5,10 @@
 use std::{pin::pin, sync::Arc};
 
 use anyhow::{Context, Result};
-use berth_api::names::{MAX_OBJECT_NAME, shorten};
+use berth_api::{
+    names::{MAX_OBJECT_NAME, shorten},
+    report::{describe, refusal},
+};
 use futures::StreamExt;
 use k8s_openapi::{
     api::resource::v1::{Device, ResourcePool, ResourceSlice, ResourceSliceSpec},
@@ -41,7 +44,7 @@ pub async fn keep(agent: Arc<Agent>, driver: Driver) -> Result<()> {
         tokio::select! {
             event = events.next() => match event.context("the watch of ResourceSlices ended")? {
                 Ok(event) => listed |= matches!(event, watcher::Event::InitDone),
-                Err(error) => tracing::warn!(%error, "cannot watch ResourceSlices"),
+                Err(error) => tracing::warn!(error = describe(&error), "cannot watch ResourceSlices"),
             },
             changed = views.changed() => changed?,
             () = sleep(RETRY), if failed => {}
@@ -57,9 +60,10 @@ pub async fn keep(agent: Arc<Agent>, driver: Driver) -> Result<()> {
         match written {
             Ok(()) => agent.readiness.reach(Milestone::Published(driver)),
             // The watch has yet to show an earlier write.
-            Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if [404, 409].contains(&status.code)) =>
-                {}
-            Err(error) => agent.report("PublishFailed", Some(format!("slices of {}: {error:#}", driver.name()))).await,
+            Err(error) if matches!(refusal(&*error), Some(404 | 409)) => {}
+            Err(error) => {
+                agent.report("PublishFailed", Some(format!("slices of {}: {}", driver.name(), describe(&*error)))).await
+            }
         }
     }
 }

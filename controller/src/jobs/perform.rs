@@ -9,6 +9,7 @@ use berth_api::{
         conditions::{ADMITTED, Editor, FINISHED, QUOTA_RESERVED},
     },
     names::IN_USE_FINALIZER,
+    report::{describe, event, refusal},
 };
 use k8s_openapi::{
     api::{
@@ -22,7 +23,7 @@ use kube::{
     Api, Client, Resource, ResourceExt,
     api::{DeleteParams, ListParams, Patch, PatchParams, PostParams},
     core::NamespaceResourceScope,
-    runtime::events::{Event, EventType, Recorder},
+    runtime::events::{EventType, Recorder},
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -98,11 +99,11 @@ impl Performer {
     /// A conflict is ordinary. Any other failure is put where the job's owner looks.
     async fn reported(&self, job: Option<&Job>, result: Result<()>) -> Result<Next> {
         let Err(error) = result else { return Ok(Next::Done) };
-        if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 409) {
+        if refusal(&*error) == Some(409) {
             return Ok(Next::After(Duration::from_millis(20)));
         }
         if let Some(job) = job {
-            self.tell(job, EventType::Warning, "QueueingFailed", &format!("{error:#}")).await;
+            self.tell(job, EventType::Warning, "QueueingFailed", &describe(&*error)).await;
         }
         Err(error)
     }
@@ -230,9 +231,7 @@ impl Performer {
     }
 
     async fn tell(&self, job: &Job, type_: EventType, reason: &str, note: &str) {
-        // The API server refuses a note of more than a kilobyte.
-        let note = Some(note[..note.floor_char_boundary(1024)].to_owned());
-        let event = Event { type_, reason: reason.into(), note, action: "Queue".into(), secondary: None };
+        let event = event(type_, "Queue", reason, note);
         if let Err(error) = self.recorder.publish(&event, &job.object_ref(&())).await {
             tracing::debug!(%error, reason, "the Event was not recorded");
         }
