@@ -115,7 +115,9 @@ impl Profile {
             None => {
                 let names = BUILT_IN.map(|(name, _)| name).join(", ");
                 let file = File::open(source)
-                    .with_context(|| format!("profile {source:?} is not one of {names}, nor a file"))?;
+                    .ok()
+                    .filter(|_| !Path::new(source).is_dir())
+                    .with_context(|| format!("profile {source:?} is not one of {names}, nor a readable file"))?;
                 ensure!(file.metadata()?.len() <= MAX_SIZE, "profile {source} is over the limit of 1 MiB");
                 io::read_to_string(file.take(MAX_SIZE))
                     .with_context(|| format!("profile {source}: save it as UTF-8"))?
