@@ -21,11 +21,13 @@ use crate::{
     config::{Arguments, Config},
     ledger::{Ledger, Records},
     probes::Readiness,
+    runtime,
     view::{Node, View},
 };
 
 /// For any one exchange with the API server or the kubelet.
 const PATIENCE: Duration = Duration::from_secs(20);
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 pub struct Agent {
     pub arguments: Arguments,
@@ -34,6 +36,7 @@ pub struct Agent {
     pub sysfs: Sysfs,
     pub cdi: Cdi,
     pub readiness: Readiness,
+    pub gpu_users: runtime::gpus::Users,
     view: watch::Sender<View>,
     books: Mutex<Books>,
     recorder: Recorder,
@@ -63,12 +66,18 @@ impl Books {
 
 impl Agent {
     pub fn new(arguments: Arguments, config: Config, client: Client) -> Result<Self> {
-        let ledger = Ledger::open(&arguments.state_dir)?;
+        let mut ledger = Ledger::open(&arguments.state_dir)?;
+        let boot = std::fs::read_to_string(BOOT_ID).with_context(|| format!("reading {BOOT_ID}"))?;
+        ledger.update(|records| {
+            records.enter_boot(boot.trim().into());
+            Ok(())
+        })?;
         let view = watch::Sender::new(View { records: ledger.records().clone(), ..View::default() });
         Ok(Self {
             sysfs: Sysfs(arguments.sysfs_root.clone()),
             cdi: Cdi::install(&arguments.cdi_dir, &arguments.hook_dir)?,
             readiness: Readiness::default(),
+            gpu_users: runtime::gpus::Users::default(),
             books: Mutex::new(Books { ledger, view: view.clone(), allocated: BTreeSet::new() }),
             recorder: Recorder::new(client.clone(), "berth-agent".into()),
             troubles: Mutex::default(),

@@ -26,6 +26,12 @@ const VERSION: &str = "0.5.0";
 const GPU_KIND: &str = "berth.dev/gpu";
 const NIC_KIND: &str = "berth.dev/nic";
 const HOOK: &str = "berth-hook";
+const GPU_HOOK: &str = "libraries";
+
+/// Whether a hook with these arguments is the one that comes with every GPU.
+pub fn is_gpu_hook(arguments: &[String]) -> bool {
+    arguments.iter().take(2).eq([HOOK, GPU_HOOK])
+}
 
 pub fn gpu_id(uuid: &str) -> String {
     format!("{GPU_KIND}={uuid}")
@@ -91,7 +97,7 @@ impl Cdi {
                 "env": ["NVIDIA_VISIBLE_DEVICES=void"],
                 "deviceNodes": Vec::from_iter(install.control_nodes.iter().map(node)),
                 "mounts": Vec::from_iter(files.map(mount)),
-                "hooks": [self.hook("libraries", libraries)],
+                "hooks": [self.hook(GPU_HOOK, libraries)],
             },
         })
     }

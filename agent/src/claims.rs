@@ -3,13 +3,13 @@
 use anyhow::{Context, Result, bail, ensure};
 use berth_proto::dra::v1::{Claim, Device};
 use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult as Allocated, ResourceClaim};
-use kube::Api;
+use kube::{Api, ResourceExt};
 
 use crate::{
     agent::{Agent, Books, patiently},
     cdi, inventory,
-    ledger::{GpuClaim, NicClaim},
-    sandboxes,
+    ledger::{GpuClaim, Held, NicClaim},
+    orphans, runtime,
     view::{Driver, gpu_name, nic_name},
 };
 
@@ -19,19 +19,43 @@ struct Allocation {
     uid: String,
     name: String,
     devices: Vec<Allocated>,
-    pod_uids: Vec<String>,
+    /// Its first consumer.
+    pod_uid: String,
+    shareable: bool,
+}
+
+/// The claim with this UID and `NAMESPACE/NAME`, if it still exists.
+pub async fn fetch(agent: &Agent, uid: &str, name: &str) -> Result<Option<ResourceClaim>> {
+    let (namespace, name) = name.split_once('/').context("it has no namespace")?;
+    let object = patiently(Api::<ResourceClaim>::namespaced(agent.client.clone(), namespace).get_opt(name)).await?;
+    Ok(object.filter(|object| object.metadata.uid.as_deref() == Some(uid)))
+}
+
+/// The UIDs of the pods that may use a claim.
+pub fn consumers(claim: &ResourceClaim) -> impl Iterator<Item = &String> {
+    let all = claim.status.iter().flat_map(|status| &status.reserved_for).flatten();
+    all.filter(|consumer| consumer.resource == "pods").map(|pod| &pod.uid)
 }
 
 pub async fn prepare(agent: &Agent, driver: Driver, claim: &Claim) -> Result<Vec<Device>> {
-    let object =
-        patiently(Api::<ResourceClaim>::namespaced(agent.client.clone(), &claim.namespace).get(&claim.name)).await?;
-    let allocation = Allocation::read(object, claim, driver, &agent.arguments.node_name)?;
-    let cdi_ids = match driver {
-        Driver::Gpu => prepare_gpus(agent, &allocation).await?,
-        Driver::Nic => prepare_nics(agent, &allocation).await?,
+    ensure!(!agent.wait_for(|view| view.machine.as_ref().map(|_| view.cdi_off)).await, runtime::CDI_OFF);
+    let name = format!("{}/{}", claim.namespace, claim.name);
+    let object = fetch(agent, &claim.uid, &name).await?.context("it was deleted")?;
+    let allocation = Allocation::read(object, name, driver, &agent.arguments.node_name)?;
+    let hold = async || match driver {
+        Driver::Gpu => prepare_gpus(agent, &allocation).await,
+        Driver::Nic => prepare_nics(agent, &allocation).await,
+    };
+    let cdi_ids = match hold().await {
+        Err(error) if error.is::<Held>() => {
+            orphans::release(agent).await.with_context(|| error.to_string())?;
+            hold().await?
+        }
+        held => held?,
     };
     let device = |(allocated, cdi_id): (Allocated, Option<String>)| Device {
-        request_names: vec![allocated.request],
+        // A container names the request, and not which of its alternatives was taken.
+        request_names: allocated.request.split('/').take(1).map(String::from).collect(),
         pool_name: allocated.pool,
         device_name: allocated.device,
         cdi_device_ids: cdi_id.into_iter().collect(),
@@ -48,9 +72,10 @@ pub async fn unprepare(agent: &Agent, driver: Driver, uid: &str) -> Result<()> {
 }
 
 impl Allocation {
-    fn read(object: ResourceClaim, claim: &Claim, driver: Driver, node: &str) -> Result<Self> {
-        ensure!(object.metadata.uid.as_ref() == Some(&claim.uid), "it was deleted and created again");
-        let status = object.status.unwrap_or_default();
+    fn read(object: ResourceClaim, name: String, driver: Driver, node: &str) -> Result<Self> {
+        let pod_uid = consumers(&object).next().cloned().unwrap_or_default();
+        let shareable = !object.owner_references().iter().any(|owner| owner.kind == "Pod");
+        let (uid, status) = (object.uid().unwrap_or_default(), object.status.unwrap_or_default());
         let all = status.allocation.and_then(|allocation| allocation.devices).context("it is not allocated")?;
         if all.config.iter().flatten().filter_map(|config| config.opaque.as_ref()).any(|it| it.driver == driver.name())
         {
@@ -61,9 +86,7 @@ impl Allocation {
         if let Some(foreign) = devices.iter().find(|device| device.pool != node) {
             bail!("{} is a device of {}, not of this node", foreign.device, foreign.pool);
         }
-        let pods = status.reserved_for.into_iter().flatten().filter(|consumer| consumer.resource == "pods");
-        let name = format!("{}/{}", claim.namespace, claim.name);
-        Ok(Self { uid: claim.uid.clone(), name, devices, pod_uids: pods.map(|pod| pod.uid).collect() })
+        Ok(Self { uid, name, devices, pod_uid, shareable })
     }
 }
 
@@ -94,19 +117,9 @@ async fn prepare_nics(agent: &Agent, allocation: &Allocation) -> Result<Vec<Opti
     if wanted.clone().next().is_none() {
         return Ok(vec![None; allocation.devices.len()]);
     }
-    agent.node().await;
     let mut books = agent.books().await;
-    let is_current = |known: &NicClaim| {
-        allocation.pod_uids.contains(&known.pod_uid)
-            && known.nics.iter().map(nic_name).eq(wanted.clone().map(|it| &*it.device))
-    };
+    let is_current = |known: &NicClaim| known.nics.iter().map(nic_name).eq(wanted.clone().map(|it| &*it.device));
     if !books.records().nic_claims.get(uid).is_some_and(is_current) {
-        let [pod_uid] = &allocation.pod_uids[..] else {
-            bail!(
-                "{} pods use it, and a NIC can be in only one; use a ResourceClaimTemplate",
-                allocation.pod_uids.len()
-            );
-        };
         release_nics(agent, &mut books, uid).await?;
         // The host may have readdressed a link, or come to depend on it, since the last scan.
         inventory::scan_machine(agent, &books).await?;
@@ -116,7 +129,9 @@ async fn prepare_nics(agent: &Agent, allocation: &Allocation) -> Result<Vec<Opti
             nic.cloned().with_context(|| format!("{} is gone from the host, or the host is using it", device.device))
         });
         let nics = nics.collect::<Result<_>>()?;
-        let claim = NicClaim { name: allocation.name.clone(), pod_uid: pod_uid.clone(), nics, sandbox: None };
+        let Allocation { name, pod_uid, shareable, .. } = allocation;
+        let claim =
+            NicClaim { name: name.clone(), pod_uid: pod_uid.clone(), shareable: *shareable, nics, sandbox: None };
         books.update(|records| records.hold_nics(uid, claim))?;
     }
     let nics = &books.records().nic_claims[uid].nics;
@@ -129,7 +144,7 @@ async fn prepare_nics(agent: &Agent, allocation: &Allocation) -> Result<Vec<Opti
 /// The record goes last, and only when the host has everything back.
 async fn release_nics(agent: &Agent, books: &mut Books, uid: &str) -> Result<()> {
     if books.records().nic_claims.contains_key(uid) {
-        sandboxes::detach(agent, books, uid).await?;
+        runtime::nics::detach(agent, books, uid).await?;
         agent.cdi.remove_nics(uid)?;
         if agent.view().node.is_some() {
             inventory::scan_machine(agent, books).await?;
@@ -145,27 +160,24 @@ mod tests {
 
     use super::*;
 
-    fn read(driver: Driver, uid: &str, node: &str, config: Value) -> Result<Allocation> {
+    fn read(driver: Driver, node: &str, config: Value) -> Result<Allocation> {
         let result = |driver, device| json!({ "driver": driver, "pool": "node-1", "device": device, "request": "r" });
         let results = [result("gpu.nvidia.com", "gpu-3"), result("dra.net", "pci-0000-91-00-0"), result("other", "x")];
         let status = json!({ "allocation": { "devices": { "results": results, "config": config } } });
         let object = serde_json::from_value(json!({ "metadata": { "uid": "u" }, "status": status })).unwrap();
-        Allocation::read(object, &Claim { uid: uid.into(), ..Claim::default() }, driver, node)
+        Allocation::read(object, "team/claim".into(), driver, node)
     }
 
     #[test]
     fn other_drivers_results_and_configs_are_ignored_but_ours_are_refused() {
         let config = json!([{ "source": "FromClaim", "opaque": { "driver": "dra.net", "parameters": {} } }]);
-        let devices = read(Driver::Gpu, "u", "node-1", config.clone()).unwrap().devices;
+        let devices = read(Driver::Gpu, "node-1", config.clone()).unwrap().devices;
         assert_eq!(Vec::from_iter(devices.iter().map(|it| &it.device)), ["gpu-3"]);
-        assert!(
-            read(Driver::Nic, "u", "node-1", config).unwrap_err().to_string().contains("devices.config for dra.net")
-        );
+        assert!(read(Driver::Nic, "node-1", config).unwrap_err().to_string().contains("devices.config for dra.net"));
     }
 
     #[test]
-    fn a_claim_of_another_uid_or_node_is_refused() {
-        assert!(read(Driver::Gpu, "older", "node-1", Value::Null).unwrap_err().to_string().contains("created again"));
-        assert!(read(Driver::Gpu, "u", "node-2", Value::Null).unwrap_err().to_string().contains("not of this node"));
+    fn a_claim_of_another_node_is_refused() {
+        assert!(read(Driver::Gpu, "node-2", Value::Null).unwrap_err().to_string().contains("not of this node"));
     }
 }

@@ -15,6 +15,7 @@ use crate::{
     agent::{Agent, Books},
     layout,
     ledger::Interface,
+    runtime,
     view::{Gpus, Machine, gpu_name},
 };
 
@@ -22,11 +23,18 @@ const INTERVAL: Duration = Duration::from_secs(5);
 /// Starting NVML takes a few seconds for each GPU that nothing keeps open.
 const NVML_PATIENCE: Duration = Duration::from_secs(30);
 
-pub async fn follow_nics(agent: Arc<Agent>) -> Result<()> {
+pub async fn follow_machine(agent: Arc<Agent>) -> Result<()> {
     agent.node().await;
     loop {
+        // First, because nothing is published before the machine has been scanned.
+        if let Some(off) = runtime::ignores_cdi(&agent.arguments.host_root).await {
+            agent.edit_view(|view| view.cdi_off = off);
+        }
         let scanned = scan_machine(&agent, &*agent.books().await).await;
         agent.report("DiscoveryFailed", scanned.err().map(|error| describe(&*error))).await;
+        let view = agent.view();
+        let matters = view.cards().next().is_some() || !view.nics().is_empty();
+        agent.report("CdiDisabled", (view.cdi_off && matters).then(|| runtime::CDI_OFF.into())).await;
         sleep(INTERVAL).await;
     }
 }

@@ -16,9 +16,10 @@ mod kubelet;
 mod layout;
 mod ledger;
 mod node;
+mod orphans;
 mod probes;
 mod publish;
-mod sandboxes;
+mod runtime;
 #[cfg(test)]
 mod testing;
 mod view;
@@ -60,9 +61,9 @@ async fn run(arguments: Arguments) -> Result<()> {
     let mut tasks = JoinSet::new();
     tasks.spawn(probes::serve(agent.clone()));
     tasks.spawn(node::follow(agent.clone()));
-    tasks.spawn(sandboxes::follow(agent.clone()));
+    tasks.spawn(runtime::follow(agent.clone()));
     tasks.spawn(inventory::follow_gpus(agent.clone()));
-    tasks.spawn(inventory::follow_nics(agent.clone()));
+    tasks.spawn(inventory::follow_machine(agent.clone()));
     tasks.spawn(layout::follow(agent.clone()));
     tasks.spawn(kubelet::device_plugin::serve(agent.clone()));
     tasks.spawn(publish::labels::keep(agent.clone()));

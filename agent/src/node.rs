@@ -1,4 +1,4 @@
-//! Keeps the view's copy of the agent's own Node.
+//! The agent's own Node, and the pods that are bound to it.
 
 use std::{pin::pin, sync::Arc};
 
@@ -8,10 +8,20 @@ use futures::StreamExt;
 use k8s_openapi::api::core::v1 as core;
 use kube::{
     Api,
+    api::ListParams,
     runtime::{WatchStreamExt, watcher},
 };
 
-use crate::{agent::Agent, view::Node};
+use crate::{
+    agent::{Agent, patiently},
+    view::Node,
+};
+
+/// Those that have not ended.
+pub async fn pods(agent: &Agent) -> Result<Vec<core::Pod>> {
+    let fields = format!("spec.nodeName={},status.phase!=Succeeded,status.phase!=Failed", agent.arguments.node_name);
+    Ok(patiently(Api::all(agent.client.clone()).list(&ListParams::default().fields(&fields))).await?.items)
+}
 
 pub async fn follow(agent: Arc<Agent>) -> Result<()> {
     let name = &agent.arguments.node_name;

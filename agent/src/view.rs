@@ -40,6 +40,8 @@ pub struct View {
     pub machine: Option<Machine>,
     pub gpus: Option<Gpus>,
     pub records: Records,
+    /// While the runtime ignores CDI, nothing is offered.
+    pub cdi_off: bool,
     /// The UUIDs of GPUs that are offered nowhere, on their way from one interface to the other.
     pub withdrawn: BTreeSet<String>,
 }
@@ -78,6 +80,7 @@ impl View {
         self.cards().filter(move |gpu| {
             self.records.interfaces.get(&gpu.uuid) == Some(&interface)
                 && !self.withdrawn.contains(&gpu.uuid)
+                && !self.cdi_off
                 && gpu.mig_enabled != Some(true)
         })
     }

@@ -9,7 +9,7 @@ use crate::pci::{Address, Function};
 
 pub type Rails = BTreeMap<Address, u32>;
 
-/// A NIC that the host does not use itself.
+/// A NIC that is not the host's uplink.
 pub struct Candidate<'a> {
     pub function: &'a Function,
     pub rdma: bool,

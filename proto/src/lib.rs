@@ -25,3 +25,7 @@ pub mod device_plugin {
 pub mod pod_resources {
     tonic::include_proto!("v1");
 }
+
+pub mod cri {
+    tonic::include_proto!("runtime.v1");
+}

@@ -9,19 +9,24 @@ use berth_proto::{
     pod_resources::{self, ListRequest, pod_resources_lister_client::PodResourcesListerClient},
 };
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, ResourceExt, api::ListParams};
+use kube::ResourceExt;
 
-use crate::agent::{Agent, patiently};
+use crate::{
+    agent::{Agent, patiently},
+    node,
+};
 
 /// `None` if any GPU might be.
 pub async fn gpus_in_use(agent: &Agent) -> Result<Option<BTreeSet<String>>> {
-    let fields = format!("spec.nodeName={},status.phase!=Succeeded,status.phase!=Failed", agent.arguments.node_name);
-    let bound = patiently(Api::<Pod>::all(agent.client.clone()).list(&ListParams::default().fields(&fields))).await?;
+    let bound = node::pods(agent).await?;
+    if agent.gpu_users.any_stray(&bound) == Some(true) {
+        return Ok(None);
+    }
     let socket = agent.arguments.kubelet_dir.join("pod-resources/kubelet.sock");
     let list =
         async { anyhow::Ok(PodResourcesListerClient::new(grpc::connect(&socket).await?).list(ListRequest {}).await?) };
     let known = patiently(list).await.with_context(|| format!("asking the kubelet at {}", socket.display()))?;
-    Ok(account(&bound.items, &known.into_inner().pods))
+    Ok(account(&bound, &known.into_inner().pods))
 }
 
 /// The kubelet's list lacks a pod that it has yet to admit, and all of them just after it starts. So it is believed

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Records {
+    /// The kernel's id for the boot in which the NICs were recorded.
+    pub boot: String,
     /// By the GPU's UUID. The kubelet never says when a device plugin's device is free again, so the plugin holds
     /// all its GPUs, in use or not.
     pub interfaces: BTreeMap<String, Interface>,
@@ -38,6 +40,8 @@ pub struct GpuClaim {
 pub struct NicClaim {
     pub name: String,
     pub pod_uid: String,
+    /// Whether other pods may name the claim. One made from a template is for one pod alone.
+    pub shareable: bool,
     /// As they were on the host, and are to be again.
     pub nics: Vec<Nic>,
     /// Where they are, or may be.
@@ -48,9 +52,26 @@ pub struct NicClaim {
 pub struct Sandbox {
     pub id: String,
     pub netns: PathBuf,
+    /// Whether they all arrived, and were set up.
+    pub ready: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{device} is held by ResourceClaim {holder}; the pod starts once that is released")]
+pub struct Held {
+    device: String,
+    holder: String,
 }
 
 impl Records {
+    /// After a reboot the host has all its NICs, perhaps with other settings, and the kubelet prepares claims again.
+    pub fn enter_boot(&mut self, boot: String) {
+        if self.boot != boot {
+            self.nic_claims.clear();
+            self.boot = boot;
+        }
+    }
+
     pub fn is_claimed(&self, gpu: &String) -> bool {
         self.gpu_claims.values().any(|claim| claim.gpus.contains(gpu))
     }
@@ -66,7 +87,7 @@ impl Records {
             }
             if let Some((_, holder)) = self.gpu_claims.iter().find(|(other, it)| *other != uid && it.gpus.contains(gpu))
             {
-                bail!("{gpu} is held by ResourceClaim {}; the pod starts once that is released", holder.name);
+                bail!(Held { device: gpu.clone(), holder: holder.name.clone() });
             }
         }
         self.gpu_claims.insert(uid.to_owned(), claim);
@@ -77,7 +98,7 @@ impl Records {
         for address in claim.nics.iter().map(|nic| nic.function.address) {
             let holds = |it: &NicClaim| it.nics.iter().any(|nic| nic.function.address == address);
             if let Some((_, holder)) = self.nic_claims.iter().find(|(other, it)| *other != uid && holds(it)) {
-                bail!("NIC {address} is held by ResourceClaim {}; the pod starts once that is released", holder.name);
+                bail!(Held { device: format!("NIC {address}"), holder: holder.name.clone() });
             }
         }
         self.nic_claims.insert(uid.to_owned(), claim);

@@ -32,7 +32,7 @@ pub fn of(view: &View, driver: Driver) -> Option<Vec<Device>> {
             let install = view.gpus.as_ref()?.install.iter().cycle();
             view.offered(Interface::Dra).zip(install).map(|(card, install)| gpu(view, card, install)).collect()
         }
-        Driver::Nic => view.nics().into_iter().map(|card| nic(view, card)).collect(),
+        Driver::Nic => view.nics().into_iter().filter(|_| !view.cdi_off).map(|card| nic(view, card)).collect(),
     })
 }
 

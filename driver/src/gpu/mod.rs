@@ -83,7 +83,7 @@ impl Driver {
 
     pub fn survey(&self) -> Result<Survey, Error> {
         let version = self.nvml.sys_driver_version().map_err(|error| Error::Query("driver version", error))?;
-        let cuda = self.nvml.sys_cuda_driver_version().map_err(|error| Error::Query("CUDA version", error))?;
+        let cuda = nvml::cuda_version(&self.nvml).map_err(|error| Error::Query("CUDA version", error))?;
         let count = self.nvml.device_count().map_err(|error| Error::Query("number of GPUs", error))?;
         let install = self.location.install(version, (cuda / 1000, cuda % 1000 / 10))?;
         let mut survey = Survey { install, gpus: Vec::new(), failed: Vec::new() };

@@ -1,4 +1,4 @@
-//! Asks NVML about one card.
+//! Asks NVML about the driver and its cards.
 
 use nvml_wrapper::{
     Device, Nvml,
@@ -43,6 +43,15 @@ fn optional<T>(what: &'static str, result: Result<T, NvmlError>) -> Result<Optio
         ) => Ok(None),
         result => required(what, result).map(Some),
     }
+}
+
+/// nvml-wrapper's own call is the second version, which fails unless the linker can find libcuda. The agent's cannot.
+#[allow(unsafe_code)]
+pub(super) fn cuda_version(nvml: &Nvml) -> Result<i32, NvmlError> {
+    let call = nvml.lib().nvmlSystemGetCudaDriverVersion.as_ref().map_err(|_| NvmlError::FunctionNotFound)?;
+    let mut version = 0;
+    // SAFETY: the call writes one int.
+    nvml_try(unsafe { call(&raw mut version) }).map(|()| version)
 }
 
 #[allow(unsafe_code)]

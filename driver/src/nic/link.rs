@@ -72,8 +72,14 @@ pub(super) struct Placed {
     pub lower: Option<u32>,
 }
 
-/// The links that carry one of `own` addresses or a default route, or are part of another link.
+/// The links that the host cannot do without: its uplinks, and those that are part of another link.
 pub(super) fn in_use(links: &[Placed], own: &[IpAddr]) -> BTreeSet<u32> {
+    let parts = links.iter().flat_map(|placed| [placed.controller.map(|_| placed.index), placed.lower]).flatten();
+    uplinks(links, own).into_iter().chain(parts).collect()
+}
+
+/// The links that carry one of `own` addresses or a default route, and all that those are made of.
+pub(super) fn uplinks(links: &[Placed], own: &[IpAddr]) -> BTreeSet<u32> {
     let defaults = |placed: &Placed| -> Vec<(bool, u32)> {
         let routes = placed.link.settings.routes.iter().filter(|route| route.is_default());
         routes.map(|route| (route.destination.ip.is_ipv4(), route.metric)).collect()
@@ -82,12 +88,17 @@ pub(super) fn in_use(links: &[Placed], own: &[IpAddr]) -> BTreeSet<u32> {
     let all: Vec<_> = links.iter().flat_map(defaults).collect();
     let wins = |(v4, metric): (bool, u32)| all.iter().all(|other| other.0 != v4 || other.1 >= metric);
 
-    let busy = links.iter().filter(|placed| {
-        placed.controller.is_some()
-            || placed.link.settings.addresses.iter().any(|address| own.contains(&address.ip))
+    let carries = |placed: &&Placed| {
+        placed.link.settings.addresses.iter().any(|address| own.contains(&address.ip))
             || defaults(placed).into_iter().any(wins)
-    });
-    busy.map(|placed| placed.index).chain(links.iter().filter_map(|placed| placed.lower)).collect()
+    };
+    let (mut found, mut next) = (BTreeSet::new(), Vec::from_iter(links.iter().filter(carries)));
+    while let Some(upper) = next.pop() {
+        if found.insert(upper.index) {
+            next.extend(links.iter().filter(|it| it.controller == Some(upper.index) || upper.lower == Some(it.index)));
+        }
+    }
+    found
 }
 
 #[cfg(test)]
@@ -130,5 +141,14 @@ mod tests {
             link(5, |_| ()),
         ];
         assert_eq!(in_use(&links, &[own]), [1, 2, 3].into());
+        assert_eq!(uplinks(&links, &[own]), [1].into());
+    }
+
+    #[test]
+    fn the_ports_of_a_bond_under_the_nodes_vlan_are_uplinks() {
+        let mut vlan = default_route(4, "0.0.0.0", MAIN_TABLE, 0);
+        vlan.lower = Some(3);
+        let links = [link(1, |port| port.controller = Some(3)), link(2, |_| ()), link(3, |_| ()), vlan];
+        assert_eq!(uplinks(&links, &[]), [1, 3, 4].into());
     }
 }

@@ -69,18 +69,21 @@ pub struct Survey {
 /// `functions` are from [`Sysfs::functions`]. A link that carries one of `own` addresses is the host's.
 pub async fn survey(sysfs: &Sysfs, functions: &[Function], own: &[IpAddr]) -> Result<Survey, Error> {
     let links = netlink::Namespace::own()?.links().await?;
-    let in_use = link::in_use(&links, own);
+    let (uplinks, in_use) = (link::uplinks(&links, own), link::in_use(&links, own));
     let (mut free, mut candidates) = (Vec::new(), Vec::new());
     for function in functions.iter().filter(|function| function.is_nic()) {
         let folder = sysfs.folder(function.address);
         let placed = links_of(&folder, &links);
-        // A card with several ports on one function goes whole or not at all, and the host may be using one.
-        if placed.iter().any(|placed| in_use.contains(&placed.index)) {
+        if placed.iter().any(|placed| uplinks.contains(&placed.index)) {
             continue;
         }
+        // One that is busy in another way keeps its rail, or this node's numbers would differ from its peers'.
         let rdma = rdma(sysfs, &folder);
         candidates.push(Candidate { function, rdma: rdma.is_some() });
-        if let [placed] = placed[..] {
+        // A card with several ports on one function could only go whole.
+        if let [placed] = placed[..]
+            && !in_use.contains(&placed.index)
+        {
             free.push(Nic {
                 function: function.clone(),
                 link: placed.link.clone(),

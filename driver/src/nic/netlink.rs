@@ -14,7 +14,7 @@ use rtnetlink::{
     Handle, LinkUnspec, RouteMessageBuilder,
     packet_route::{
         AddressFamily,
-        address::{AddressAttribute, AddressMessage, AddressScope},
+        address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
         link::{LinkAttribute, LinkFlags, LinkInfo, LinkMessage},
         route::{RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteProtocol, RouteType},
     },
@@ -117,8 +117,10 @@ impl Namespace {
             self.set(change().mtu(wanted.mtu).build(), format!("set the MTU of {name}")).await?;
         }
         for address in wanted.addresses.iter().filter(|address| !found.addresses.contains(address)) {
-            let added = self.handle.address().add(index, address.ip, address.prefix).execute().await;
-            unless_present(added, || format!("add {address} to {name}"))?;
+            let mut request = self.handle.address().add(index, address.ip, address.prefix);
+            // It is this NIC's already, and no route can name it as a source while duplicates are looked for.
+            request.message_mut().header.flags.set(AddressHeaderFlags::Nodad, address.ip.is_ipv6());
+            unless_present(request.execute().await, || format!("add {address} to {name}"))?;
         }
         if up != wanted.up {
             let request = if wanted.up { change().up() } else { change().down() };

@@ -30,6 +30,7 @@ pub enum Error {
 pub struct Sandbox {
     pub id: String,
     pub pod_uid: String,
+    pub namespace: String,
     /// Absent for a pod on the host's network, and in most stop events.
     pub netns: Option<PathBuf>,
 }
@@ -38,7 +39,29 @@ impl From<pb::PodSandbox> for Sandbox {
     fn from(pod: pb::PodSandbox) -> Self {
         let mut namespaces = pod.linux.unwrap_or_default().namespaces.into_iter();
         let netns = namespaces.find(|namespace| namespace.r#type == "network" && !namespace.path.is_empty());
-        Self { id: pod.id, pod_uid: pod.uid, netns: netns.map(|namespace| namespace.path.into()) }
+        Self {
+            id: pod.id,
+            pod_uid: pod.uid,
+            namespace: pod.namespace,
+            netns: netns.map(|namespace| namespace.path.into()),
+        }
+    }
+}
+
+pub struct Container {
+    pub sandbox_id: String,
+    pub pod_uid: String,
+    /// The arguments of each of its createContainer hooks, those from CDI among them.
+    pub hooks: Vec<Vec<String>>,
+}
+
+impl From<pb::Container> for Container {
+    fn from(mut container: pb::Container) -> Self {
+        Self {
+            sandbox_id: container.pod_sandbox_id,
+            pod_uid: container.labels.remove("io.kubernetes.pod.uid").unwrap_or_default(),
+            hooks: container.hooks.unwrap_or_default().create_container.into_iter().map(|hook| hook.args).collect(),
+        }
     }
 }
 
@@ -55,6 +78,12 @@ pub enum Event {
 
 pub trait Plugin {
     fn on(&self, event: Event, sandbox: Sandbox) -> impl Future<Output = Result<(), String>> + Send;
+
+    /// A container is being created, or was there when the plugin connected.
+    fn saw(&self, _: Container) {}
+
+    /// All that was there when the plugin connected has been announced.
+    fn synchronized(&self) {}
 }
 
 /// Registers, then serves the runtime until the connection fails or the runtime shuts the plugin down.
@@ -106,6 +135,10 @@ async fn answer(request: &pb::Request, plugin: &impl Plugin) -> Result<pb::Respo
                 // An error here would disconnect the plugin, for one pod's sake.
                 let _ = plugin.on(Event::Found, pod.into()).await;
             }
+            request.containers.into_iter().for_each(|container| plugin.saw(container.into()));
+            if !request.more {
+                plugin.synchronized();
+            }
             return Ok(success(pb::SynchronizeResponse { more: request.more }.encode_to_vec()));
         }
         "Shutdown" => return Ok(success(Vec::new())),
@@ -120,7 +153,11 @@ async fn answer(request: &pb::Request, plugin: &impl Plugin) -> Result<pb::Respo
         }
         "RunPodSandbox" => (Event::Starting, pb::PodRequest::decode(payload)?.pod),
         "StopPodSandbox" | "RemovePodSandbox" => (Event::Stopping, pb::PodRequest::decode(payload)?.pod),
-        "CreateContainer" => (Event::CreatingContainer, pb::PodRequest::decode(payload)?.pod),
+        "CreateContainer" => {
+            let pb::PodRequest { pod, container } = pb::PodRequest::decode(payload)?;
+            plugin.saw(container.unwrap_or_default().into());
+            (Event::CreatingContainer, pod)
+        }
         other => return Ok(failure(Code::Unimplemented, format!("no method {other}"))),
     };
     Ok(match plugin.on(event, pod.unwrap_or_default().into()).await {
@@ -156,14 +193,15 @@ mod tests {
     #[tokio::test]
     async fn old_and_new_runtimes_announce_a_sandbox_alike() {
         let (old, _) = call("StateChange", pb::StateChangeEvent { event: 1, pod: Some(pod()) }).await;
-        let (new, _) = call("RunPodSandbox", pb::PodRequest { pod: Some(pod()) }).await;
+        let (new, _) = call("RunPodSandbox", pb::PodRequest { pod: Some(pod()), container: None }).await;
         assert_eq!(old, pb::Status { code: 2, message: r#"Starting u Some("/run/netns/a")"#.into() });
         assert_eq!(old, new);
     }
 
     #[tokio::test]
     async fn synchronize_outlives_a_failed_pod_and_echoes_more() {
-        let (status, payload) = call("Synchronize", pb::SynchronizeRequest { pods: vec![pod()], more: true }).await;
+        let (status, payload) =
+            call("Synchronize", pb::SynchronizeRequest { pods: vec![pod()], containers: Vec::new(), more: true }).await;
         assert_eq!((status.code, payload), (0, vec![0x10, 1]));
     }
 

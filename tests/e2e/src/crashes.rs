@@ -18,6 +18,17 @@ fn kill(stage: &Stage, program: &str) {
     until(pid, |new| !new.is_empty() && *new != old);
 }
 
+fn kill_sandboxes(stage: &Stage) {
+    let sandboxes = format!(
+        r#"labels."io.kubernetes.pod.namespace"=={},labels."io.cri-containerd.kind"==sandbox"#,
+        stage.namespace
+    );
+    let script = format!(
+        "for id in $(ctr -n k8s.io containers ls -q '{sandboxes}'); do ctr -n k8s.io tasks kill -s KILL $id; done"
+    );
+    stage.on_node(NODE_1, &script);
+}
+
 /// One pod holds two GPUs and the NICs by DRA, and one holds four GPUs by the device plugin.
 fn survives_a_kill_of(program: &str) {
     let stage = Stage::new();
@@ -84,14 +95,7 @@ fn while_the_agent_is_away_a_container_starts_with_all_its_devices_or_not_at_all
     stage.stop_agents();
 
     // The kubelet makes new sandboxes, and has no need to ask the agent.
-    let sandboxes = format!(
-        r#"labels."io.kubernetes.pod.namespace"=={},labels."io.cri-containerd.kind"==sandbox"#,
-        stage.namespace
-    );
-    let script = format!(
-        "for id in $(ctr -n k8s.io containers ls -q '{sandboxes}'); do ctr -n k8s.io tasks kill -s KILL $id; done"
-    );
-    stage.on_node(NODE_1, &script);
+    kill_sandboxes(&stage);
     comes_to_say(|| stage.events("all-rdma"), "is not in this pod; berth-agent must be running");
     let status = || stage.get("pod/two-gpus")["status"]["containerStatuses"][0].take();
     until(status, |status| status["restartCount"] == 1 && status["ready"] == true);
@@ -114,6 +118,49 @@ fn nics_of_a_pod_that_was_removed_while_the_agent_was_away_are_restored() {
     // The namespace ends, and the links fall back to the host down and bare.
     until(|| stage.network(NODE_1), |now| now.contains("gpu7rdma0 8896") && *now != network);
     stage.upgrade("");
+    becomes(|| stage.network(NODE_1), network);
+}
+
+#[test]
+fn devices_that_the_kubelet_has_forgotten_are_released_when_they_are_wanted() {
+    let stage = Stage::new();
+    let pod = |name| Pod::new().on(NODE_1).claims(&["eight-gpus", "all-rdma"]).named(name);
+    stage.apply(&[pod("forgotten")]);
+    stage.await_running("forgotten");
+    stage.on_node(NODE_1, "rm /var/lib/kubelet/dra_manager_state");
+    kill(&stage, "kubelet");
+    stage.kubectl("delete pod/forgotten");
+    becomes(|| stage.list("resourceclaims").len(), 0);
+    assert!(stage.on_node(NODE_1, "cat /var/lib/berth/ledger.json").contains("/forgotten-eight-gpus"));
+    stage.replace_agent(NODE_1);
+    stage.apply(&[pod("next")]);
+    stage.await_running("next");
+    assert_eq!((stage.gpus_in("next").len(), &*stage.links_in("next")), (8, ALL_RDMA_LINKS));
+}
+
+/// A node here cannot reboot, so the test does what a reboot would.
+#[test]
+fn after_a_reboot_a_pod_gets_its_nics_as_the_host_has_them_now() {
+    let stage = Stage::new();
+    stage.apply(&[Pod::new().on(NODE_1).claims(&["all-rdma"]).with("restartPolicy", "Always").named("pod")]);
+    stage.await_running("pod");
+    stage.stop_agents();
+    stage.on_node(NODE_1, r#"rm /var/run/cdi/*; sed -i 's/"boot":"/&earlier-/' /var/lib/berth/ledger.json"#);
+    kill(&stage, "kubelet");
+    kill_sandboxes(&stage);
+    comes_to_say(|| stage.network(NODE_1), "gpu7rdma0 8896");
+    stage.meddle(
+        NODE_1,
+        "for n in {0..7}; do ip address add 192.168.$((n + 2)).1/24 dev gpu${n}rdma0; ip link set gpu${n}rdma0 up; done
+         ip link set gpu0rdma0 mtu 4200",
+        "ip link set gpu0rdma0 mtu 8896",
+    );
+    let network = stage.network(NODE_1);
+    stage.upgrade("");
+    // The kubelet would try again only after a minute.
+    stage.kubectl("annotate pod/pod retry=now");
+    becomes(|| stage.try_kubectl("exec pod -- cat /sys/class/net/gpu0rdma0/mtu").unwrap_or_default(), "4200");
+    stage.kubectl("delete pod/pod");
     becomes(|| stage.network(NODE_1), network);
 }
 

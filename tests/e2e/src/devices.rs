@@ -103,12 +103,13 @@ fn the_host_gets_its_nics_back_as_they_were_whatever_the_pod_did_to_them() {
     stage.meddle(
         NODE_1,
         "ip link set gpu1rdma0 mtu 4000; ip route add 172.20.0.0/16 via 192.168.3.254 metric 7
-         ip address add fd00::1/64 dev gpu1rdma0 nodad; ip link set gpu2rdma0 down",
-        "ip link set gpu1rdma0 mtu 8896; ip route del 172.20.0.0/16
+         ip address add fd00::1/64 dev gpu1rdma0 nodad; ip route add fd01::/48 via fd00::fe src fd00::1
+         ip link set gpu2rdma0 down",
+        "ip link set gpu1rdma0 mtu 8896; ip route del 172.20.0.0/16; ip route del fd01::/48
          ip address del fd00::1/64 dev gpu1rdma0; ip link set gpu2rdma0 up",
     );
     let before = stage.network(NODE_1);
-    assert!(before.contains("172.20.0.0/16") && before.contains("fd00::1/64"), "{before}");
+    assert!(before.contains("172.20.0.0/16") && before.contains("src fd00::1"), "{before}");
     let administrator = json!({ "capabilities": { "add": ["NET_ADMIN"] } });
     stage.apply(&[Pod::new()
         .on(NODE_1)
@@ -124,6 +125,8 @@ fn the_host_gets_its_nics_back_as_they_were_whatever_the_pod_did_to_them() {
          ip address flush dev gpu3rdma0; ip address add 172.21.0.1/16 dev gpu4rdma0
          ip link set gpu5rdma0 address 02:00:00:00:00:99",
     );
+    stage.replace_agent(NODE_1);
+    assert_eq!(stage.in_pod("pod", "cat /sys/class/net/gpu1rdma0/mtu"), "1300", "a new agent undoes nothing");
     stage.kubectl("delete pod/pod");
     becomes(|| stage.network(NODE_1), before);
 }
@@ -167,6 +170,57 @@ fn a_claim_that_cannot_be_served_says_why_and_holds_up_no_other() {
     comes_to_say(|| stage.events("configured"), "devices.config for gpu.nvidia.com; remove it");
     comes_to_say(|| stage.events("host-network"), "a pod with hostNetwork cannot be given a NIC");
     stage.await_running("sound");
+}
+
+#[test]
+fn a_container_gets_the_request_that_it_names_whichever_alternative_was_taken() {
+    let stage = Stage::new();
+    let gpus = |name, count| json!({ "name": name, "deviceClassName": "gpu.nvidia.com", "count": count });
+    let requests = json!([
+        { "name": "mine", "firstAvailable": [gpus("too-many", 9), gpus("enough", 2)] },
+        { "name": "other", "exactly": { "deviceClassName": "gpu.nvidia.com" } },
+    ]);
+    let mut pod = Pod::new().on(NODE_1).claims(&["choice"]);
+    pod.0["containers"][0]["resources"]["claims"][0]["request"] = "mine".into();
+    stage.apply(&[claim_template("choice", json!({ "requests": requests })), pod.named("pod")]);
+    stage.await_running("pod");
+    assert_eq!(stage.in_pod("pod", GPU_FILES), "nvidia0 nvidia1");
+}
+
+#[test]
+fn pods_that_share_a_claim_have_its_nics_in_turn() {
+    let stage = Stage::new();
+    let spec = stage.get("resourceclaimtemplate/all-rdma")["spec"]["spec"].take();
+    let claim = json!({ "apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": { "name": "nics" }, "spec": spec });
+    let shared = json!([{ "name": "nics", "resourceClaimName": "nics" }]);
+    let pod = |name| Pod::new().on(NODE_1).claims(&["nics"]).with("resourceClaims", shared.clone()).named(name);
+    stage.apply(&[claim, pod("first")]);
+    stage.await_running("first");
+    stage.apply(&[pod("second"), Pod::new().on(NODE_1).named("bystander")]);
+    comes_to_say(|| stage.events("second"), "its NICs are in another pod");
+    stage.await_running("bystander");
+    assert_eq!(stage.links_in("first"), ALL_RDMA_LINKS);
+    stage.kubectl("delete pod/first");
+    stage.await_running("second");
+    assert_eq!(stage.links_in("second"), ALL_RDMA_LINKS);
+    stage.kubectl("delete resourceclaim/nics --wait=false");
+}
+
+#[test]
+fn the_gpus_of_a_pod_that_was_deleted_by_force_stay_until_its_container_has_ended() {
+    let stage = Stage::new();
+    stage.use_device_plugin(NODE_1);
+    let slow = Pod::new().on(NODE_1).limit("nvidia.com/gpu", 8).with("terminationGracePeriodSeconds", 15);
+    stage.apply(&[slow.container("command", json!(["sleep", "4321"])).named("slow")]);
+    stage.await_running("slow");
+    // The next agent learns of the container from the runtime alone.
+    stage.replace_agent(NODE_1);
+    stage.set_layout(NODE_1, "auto");
+    stage.kubectl("delete pod/slow --wait=false");
+    comes_to_say(|| stage.events("slow"), "Stopping container");
+    stage.kubectl("delete pod/slow --force");
+    becomes(|| stage.dra_gpus(NODE_1).len(), 8);
+    assert_eq!(stage.on_node(NODE_1, "pgrep -xf 'sleep 4321' || :"), "");
 }
 
 /// The kubelet takes the newest version on offer, so this plays an older one, with bytes written by hand.

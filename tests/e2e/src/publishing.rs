@@ -68,10 +68,23 @@ fn a_link_that_the_host_comes_to_depend_on_is_withdrawn() {
     let stage = Stage::new();
     stage.meddle(
         NODE_2,
-        "ip -6 route add default dev eth1; ip link add cni0 type bridge; ip link set gpu7rdma0 master cni0",
+        "ip -6 route add default dev eth1; ip link add cni0 type bridge; ip link set gpu0rdma0 master cni0",
         "ip -6 route del default; ip link del cni0",
     );
-    becomes(|| stage.offered(NODE_2, "dra.net", "dra.net/ifName"), &NICS[1..8]);
+    becomes(|| stage.offered(NODE_2, "dra.net", "dra.net/ifName"), &NICS[2..]);
+    assert_eq!(stage.offered(NODE_2, "dra.net", "berth.dev/rail").join(" "), "1 2 3 4 5 6 7", "no rail is renumbered");
+}
+
+#[test]
+fn nothing_is_offered_while_the_runtime_would_ignore_it() {
+    let stage = Stage::new();
+    stage.meddle(
+        NODE_2,
+        "cd /proc/1/cwd; sed -i 's/enable_cdi = true/enable_cdi = false/' containerd.toml; kill $(</run/services/containerd.pid)",
+        "cd /proc/1/cwd; sed -i 's/enable_cdi = false/enable_cdi = true/' containerd.toml; kill $(</run/services/containerd.pid)",
+    );
+    comes_to_say(|| stage.within("default").events(NODE_2), "set enable_cdi = true");
+    becomes(|| ["gpu.nvidia.com", "dra.net"].map(|driver| stage.slices(NODE_2, driver).len()), [0, 0]);
 }
 
 #[test]

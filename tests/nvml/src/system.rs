@@ -5,10 +5,17 @@ use std::{
     sync::atomic::Ordering::SeqCst,
 };
 
+use nix::libc;
+
 use crate::{call::*, state::State};
 
 fn initialise(function: &str) -> Code {
     enter(function).map(|_| INITIALISED.fetch_add(1, SeqCst)).err().unwrap_or(SUCCESS)
+}
+
+fn finds_libcuda() -> bool {
+    // SAFETY: the name is a C string, and the library is the mock itself or NVIDIA's; neither minds being opened.
+    !unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY) }.is_null()
 }
 
 #[unsafe(no_mangle)]
@@ -36,6 +43,7 @@ extern "C" fn nvmlErrorString(code: Code) -> *const c_char {
         NOT_FOUND => c"Not Found",
         INSUFFICIENT_SIZE => c"Insufficient Size",
         DRIVER_NOT_LOADED => c"Driver Not Loaded",
+        LIBRARY_NOT_FOUND => c"NVML Shared Library Not Found",
         GPU_IS_LOST => c"GPU is lost",
         _ => c"Unknown Error",
     };
@@ -56,7 +64,7 @@ export! {
     }
 
     fn nvmlSystemGetCudaDriverVersion_v2(state, version: Out<c_int>) {
-        version.put(state.cuda_version)
+        if finds_libcuda() { version.put(state.cuda_version) } else { Err(LIBRARY_NOT_FOUND) }
     }
 
     fn nvmlDeviceGetCount_v2(state, count: Out<c_uint>) {

@@ -151,7 +151,7 @@ impl Cluster {
     pub fn network(&self, node: &str) -> String {
         let script = "for link in /sys/class/net/*rdma*; do
             echo ${link##*/} $(cat $link/{mtu,flags,address}) $(ip -brief address show ${link##*/} scope global | cut -d' ' -f2-)
-            ip -4 route show dev ${link##*/}
+            ip -4 route show dev ${link##*/}; ip -6 route show dev ${link##*/} proto boot
         done";
         self.try_on_node(node, script).unwrap_or_else(|error| error.to_string())
     }

@@ -1,0 +1,23 @@
+//! Releases claims that the kubelet has forgotten, as it does when a node is reset and joined again.
+
+use anyhow::Result;
+
+use crate::{agent::Agent, claims, node, view::Driver};
+
+/// A claim goes only if the API server no longer has it in use here, and the runtime has nothing running on it.
+pub async fn release(agent: &Agent) -> Result<()> {
+    let records = agent.view().records;
+    let gpus_are_accounted_for = agent.gpu_users.any_stray(&node::pods(agent).await?) == Some(false);
+    let gpus =
+        records.gpu_claims.iter().filter(|_| gpus_are_accounted_for).map(|(uid, it)| (Driver::Gpu, uid, &it.name));
+    let nics = records.nic_claims.iter().filter(|(_, it)| it.sandbox.as_ref().is_none_or(|it| !it.netns.exists()));
+    for (driver, uid, name) in gpus.chain(nics.map(|(uid, it)| (Driver::Nic, uid, &it.name))).collect::<Vec<_>>() {
+        let claim = claims::fetch(agent, uid, name).await?;
+        let results = claim.and_then(|claim| claim.status?.allocation?.devices?.results);
+        if !results.iter().flatten().any(|device| device.pool == agent.arguments.node_name) {
+            claims::unprepare(agent, driver, uid).await?;
+            tracing::info!(claim = name, driver = driver.name(), "released a claim that the kubelet never did");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,80 @@
+//! The container runtime: what it announces by NRI, and whether it acts on CDI.
+
+pub mod gpus;
+pub mod nics;
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use berth_api::report::describe;
+use berth_proto::{
+    cri::{StatusRequest, runtime_service_client::RuntimeServiceClient},
+    grpc,
+    nri::{self, Event},
+};
+use tokio::{
+    net::UnixStream,
+    time::{sleep, timeout},
+};
+
+use crate::agent::Agent;
+
+const RECONNECT: Duration = Duration::from_millis(500);
+/// Under the host's root: containerd's own place, and that of k3s and RKE2. CRI-O always acts on CDI.
+const CONTAINERD_SOCKETS: [&str; 2] = ["run/containerd/containerd.sock", "run/k3s/containerd/containerd.sock"];
+pub const CDI_OFF: &str = "containerd would start pods without their devices; set enable_cdi = true, and restart it";
+
+pub async fn follow(agent: Arc<Agent>) -> Result<()> {
+    let socket = &agent.arguments.nri_socket;
+    loop {
+        match UnixStream::connect(socket).await {
+            Ok(stream) => {
+                agent.report("NriUnavailable", None).await;
+                let ended = nri::run(stream, "berth", &*agent).await;
+                agent.gpu_users.forget();
+                tracing::warn!(error = ended.err().map(|error| describe(&error)), "lost the runtime; reconnecting");
+            }
+            Err(error) if !agent.view().nics().is_empty() => {
+                let fix = "pods that claim NICs cannot start until NRI is enabled in the container runtime";
+                agent.report("NriUnavailable", Some(format!("{}: {error}; {fix}", socket.display()))).await;
+            }
+            Err(_) => {}
+        }
+        sleep(RECONNECT).await;
+    }
+}
+
+impl nri::Plugin for Agent {
+    async fn on(&self, event: Event, sandbox: nri::Sandbox) -> Result<(), String> {
+        if event == Event::Stopping {
+            self.gpu_users.stopped(&sandbox.id);
+        }
+        nics::on(self, event, &sandbox)
+            .await
+            .map_err(|error| describe(&*error))
+            .inspect_err(|why| tracing::warn!("{why}"))
+    }
+
+    fn saw(&self, container: nri::Container) {
+        self.gpu_users.saw(container);
+    }
+
+    fn synchronized(&self) {
+        self.gpu_users.complete();
+    }
+}
+
+/// Whether containerd ignores CDI devices, as 1.7 does by default, in silence. `None` if it does not say.
+pub async fn ignores_cdi(host: &Path) -> Option<bool> {
+    for socket in CONTAINERD_SOCKETS {
+        let ask = async {
+            let mut runtime = RuntimeServiceClient::new(grpc::connect(host.join(socket)).await.ok()?);
+            let status = runtime.status(StatusRequest { verbose: true }).await.ok()?.into_inner();
+            serde_json::from_str::<serde_json::Value>(status.info.get("config")?).ok()
+        };
+        if let Ok(Some(config)) = timeout(Duration::from_secs(5), ask).await {
+            return Some(config["enableCDI"] == false);
+        }
+    }
+    None
+}
