@@ -3,13 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
-use berth_api::report::event;
+use berth_api::events::{Recorder, Severity};
 use berth_driver::pci::Sysfs;
 use k8s_openapi::api::core::v1::ObjectReference;
-use kube::{
-    Client,
-    runtime::events::{EventType, Recorder},
-};
+use kube::Client;
 use tokio::{
     sync::{Mutex, MutexGuard, watch},
     task::block_in_place,
@@ -79,7 +76,7 @@ impl Agent {
             readiness: Readiness::default(),
             gpu_users: runtime::gpus::Users::default(),
             books: Mutex::new(Books { ledger, view: view.clone(), allocated: BTreeSet::new() }),
-            recorder: Recorder::new(client.clone(), "berth-agent".into()),
+            recorder: Recorder { client: client.clone(), reporter: "berth-agent" },
             troubles: Mutex::default(),
             arguments,
             config,
@@ -133,8 +130,7 @@ impl Agent {
         let (api_version, kind) = (Some("v1".into()), Some("Node".into()));
         let node =
             ObjectReference { api_version, kind, name: Some(name), uid: Some(uid), ..ObjectReference::default() };
-        let event = event(EventType::Warning, "Serve", reason, &message);
-        if let Err(error) = patiently(self.recorder.publish(&event, &node)).await {
+        if let Err(error) = patiently(self.recorder.record(node, Severity::Warning, reason, &message)).await {
             tracing::debug!(%error, reason, "the Event was not recorded");
         }
     }

@@ -1,11 +1,6 @@
-//! Putting errors and Events into words that a user can read.
+//! Putting errors into words that a user can read.
 
 use std::{error::Error, iter::successors};
-
-use kube::runtime::events::{Event, EventType};
-
-/// The API server refuses an Event with a longer note.
-const MAX_NOTE: usize = 1024;
 
 /// An error and its causes on one line. Of a refusal by the API server, only its message is kept.
 pub fn describe(error: &(dyn Error + 'static)) -> String {
@@ -29,11 +24,6 @@ pub fn refusal(error: &(dyn Error + 'static)) -> Option<u16> {
     })
 }
 
-pub fn event(type_: EventType, action: &str, reason: &str, note: &str) -> Event {
-    let note = Some(note[..note.floor_char_boundary(MAX_NOTE)].to_owned());
-    Event { type_, reason: reason.into(), note, action: action.into(), secondary: None }
-}
-
 #[cfg(test)]
 mod tests {
     use kube::core::Status;
@@ -49,10 +39,5 @@ mod tests {
         let status = Status { code: 403, message: "exceeded quota".into(), ..Status::default() };
         let error = Context(kube::Error::Api(status.into()));
         assert_eq!((describe(&error).as_str(), refusal(&error)), ("starting the job: exceeded quota", Some(403)));
-    }
-
-    #[test]
-    fn a_long_note_is_cut_between_characters() {
-        assert_eq!(event(EventType::Normal, "a", "r", &"€".repeat(400)).note, Some("€".repeat(341)));
     }
 }

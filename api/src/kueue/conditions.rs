@@ -13,6 +13,11 @@ pub const EVICTED: &str = "Evicted";
 /// Present, and true, while the spec sets fields that have no effect.
 pub const UNHONOURED: &str = "berth.dev/UnhonouredFields";
 
+/// Kueue's reasons for a false `QuotaReserved` that no amount of waiting ends.
+pub const MISCONFIGURED: &str = "Misconfigured";
+pub const NO_MATCHING_FLAVOR: &str = "NoMatchingFlavor";
+pub const EXCEEDS_MAX_QUOTA: &str = "ExceedsMaxQuota";
+
 pub fn is_true(conditions: &[Condition], kind: &str) -> bool {
     conditions.iter().any(|condition| condition.type_ == kind && condition.status == "True")
 }

@@ -12,14 +12,27 @@ mod workload;
 
 pub use cluster_queue::*;
 pub use flavor::*;
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{CustomResourceDefinition, JSON};
 use kube::CustomResourceExt;
 pub use local_queue::*;
 pub use schema::Opaque;
 pub use workload::*;
 
 pub fn crds() -> [CustomResourceDefinition; 4] {
-    [ResourceFlavor::crd(), ClusterQueue::crd(), LocalQueue::crd(), Workload::crd()]
+    [spec_optional(ResourceFlavor::crd()), spec_optional(ClusterQueue::crd()), LocalQueue::crd(), Workload::crd()]
+}
+
+/// The plainest flavor is only a name. The API server fills in an empty spec, so that every object has one.
+fn spec_optional(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
+    for schema in
+        crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
+    {
+        schema.required = None;
+        if let Some(spec) = schema.properties.as_mut().and_then(|properties| properties.get_mut("spec")) {
+            spec.default = Some(JSON(serde_json::json!({})));
+        }
+    }
+    crd
 }
 
 fn those_set<const N: usize>(fields: [(&'static str, bool); N]) -> Vec<&'static str> {

@@ -4,12 +4,13 @@ use std::{collections::BTreeSet, fmt::Debug, time::Duration};
 
 use anyhow::{Context, Result};
 use berth_api::{
+    events::{Recorder, Severity},
     kueue::{
         PriorityClassRef, ResourceFlavor, Workload,
         conditions::{ADMITTED, Editor, FINISHED, QUOTA_RESERVED},
     },
     names::IN_USE_FINALIZER,
-    report::{describe, event, refusal},
+    report::{describe, refusal},
 };
 use k8s_openapi::{
     api::{
@@ -23,7 +24,6 @@ use kube::{
     Api, Client, Resource, ResourceExt,
     api::{DeleteParams, ListParams, Patch, PatchParams, PostParams},
     core::NamespaceResourceScope,
-    runtime::events::{EventType, Recorder},
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -53,7 +53,7 @@ pub struct Performer {
 
 impl Performer {
     pub fn new(client: &Client) -> Self {
-        Self { client: client.clone(), recorder: Recorder::new(client.clone(), "berth-controller".into()) }
+        Self { client: client.clone(), recorder: Recorder { client: client.clone(), reporter: "berth-controller" } }
     }
 
     /// Creates the job's Workload, if that is its next step.
@@ -73,7 +73,17 @@ impl Performer {
                 submit();
                 return Ok(Next::Done);
             }
-            (Some(Step::Release | Step::Discard), ..) if self.has_pods(id).await? => return Ok(Next::After(POD_POLL)),
+            (Some(step), job, Some(workload))
+                if step.awaits_pods(job.as_ref()) && self.has_pods(id, workload).await? =>
+            {
+                return Ok(Next::After(POD_POLL));
+            }
+            (Some(Step::Explain), Some(job), Some(workload)) => {
+                if let Some(why) = step::dead_end(workload) {
+                    self.tell(job, Severity::Warning, &why.reason, &why.message).await;
+                }
+                Ok(())
+            }
             (Some(Step::Stop(why)), Some(job), _) => self.stop(job, why).await,
             (Some(Step::Start), Some(job), Some(workload)) => self.start(job, workload).await,
             (Some(Step::Restore), Some(job), Some(workload)) => self.restore(job, workload).await,
@@ -103,7 +113,7 @@ impl Performer {
             return Ok(Next::After(Duration::from_millis(20)));
         }
         if let Some(job) = job {
-            self.tell(job, EventType::Warning, "QueueingFailed", &describe(&*error)).await;
+            self.tell(job, Severity::Warning, "QueueingFailed", &describe(&*error)).await;
         }
         Err(error)
     }
@@ -119,7 +129,7 @@ impl Performer {
             workload.spec.priority_class_ref = Some(PriorityClassRef { group, kind, name });
         }
         self.api(&id.key.namespace).create(&PostParams::default(), &workload).await.context("creating the Workload")?;
-        self.tell(job, EventType::Normal, "CreatedWorkload", &format!("Queued as Workload {}", workload.name_any()))
+        self.tell(job, Severity::Normal, "CreatedWorkload", &format!("Queued as Workload {}", workload.name_any()))
             .await;
         Ok(())
     }
@@ -139,14 +149,14 @@ impl Performer {
             tolerations.extend(new);
         }
         self.steer(job, &pod, true).await.context("starting the job")?;
-        self.tell(job, EventType::Normal, "Started", &format!("Admitted by ClusterQueue {}", admission.cluster_queue))
+        self.tell(job, Severity::Normal, "Started", &format!("Admitted by ClusterQueue {}", admission.cluster_queue))
             .await;
         Ok(())
     }
 
     async fn stop(&self, job: &Job, why: &str) -> Result<()> {
         self.patch(job, json!({ "spec": { "suspend": true } })).await.context("suspending the job")?;
-        self.tell(job, EventType::Normal, "Stopped", &format!("Suspended because {why}")).await;
+        self.tell(job, Severity::Normal, "Stopped", &format!("Suspended because {why}")).await;
         Ok(())
     }
 
@@ -205,13 +215,15 @@ impl Performer {
         self.patch(workload, json!({ "metadata": { "finalizers": others } })).await
     }
 
-    async fn has_pods(&self, id: &JobId) -> Result<bool> {
+    async fn has_pods(&self, id: &JobId, workload: &Workload) -> Result<bool> {
         let unfinished = ListParams::default()
-            .labels(&format!("batch.kubernetes.io/controller-uid={}", id.uid))
+            .labels(&workload::pod_selector(id, workload))
             .fields("status.phase!=Succeeded,status.phase!=Failed");
         let pods = self.api::<Pod>(&id.key.namespace).list_metadata(&unfinished).await?;
+        let mut own =
+            pods.iter().filter(|pod| pod.owner_references().iter().all(|it| it.kind != "Job" || it.uid == id.uid));
         let overdue = Timestamp::now() - KILL_TIME;
-        Ok(pods.iter().any(|pod| pod.metadata.deletion_timestamp.as_ref().is_none_or(|end| end.0 > overdue)))
+        Ok(own.any(|pod| pod.metadata.deletion_timestamp.as_ref().is_none_or(|end| end.0 > overdue)))
     }
 
     fn api<K: Namespaced>(&self, namespace: &str) -> Api<K> {
@@ -230,9 +242,8 @@ impl Performer {
         Ok(api.patch_status(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?)
     }
 
-    async fn tell(&self, job: &Job, type_: EventType, reason: &str, note: &str) {
-        let event = event(type_, "Queue", reason, note);
-        if let Err(error) = self.recorder.publish(&event, &job.object_ref(&())).await {
+    async fn tell(&self, job: &Job, severity: Severity, reason: &str, note: &str) {
+        if let Err(error) = self.recorder.record(job.object_ref(&()), severity, reason, note).await {
             tracing::debug!(%error, reason, "the Event was not recorded");
         }
     }

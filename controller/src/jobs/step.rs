@@ -5,11 +5,13 @@
 use berth_api::{
     kueue::{
         Workload,
-        conditions::{self, ADMITTED, EVICTED, FINISHED},
+        conditions::{
+            self, ADMITTED, EVICTED, EXCEEDS_MAX_QUOTA, FINISHED, MISCONFIGURED, NO_MATCHING_FLAVOR, QUOTA_RESERVED,
+        },
     },
     names::IN_USE_FINALIZER,
 };
-use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::{api::batch::v1::Job, apimachinery::pkg::apis::meta::v1::Condition};
 use kube::ResourceExt;
 
 use super::workload;
@@ -23,6 +25,9 @@ pub enum Step {
     Submit,
     /// Gives the Workload the job's new queue or pods. It keeps its place.
     Resubmit,
+    /// Tells the job's owner that waiting will not be enough.
+    Explain,
+    /// Once the pods of an earlier run have gone.
     Start,
     /// Suspends the job, for this reason.
     Stop(&'static str),
@@ -37,6 +42,19 @@ pub enum Step {
     Discard,
     /// Removes the finalizer of a finished Workload.
     LetGo,
+}
+
+impl Step {
+    pub fn awaits_pods(self, job: Option<&Job>) -> bool {
+        let has_run = job.is_some_and(|job| job.metadata.generation > Some(1));
+        matches!(self, Self::Release | Self::Discard) || self == Self::Start && has_run
+    }
+}
+
+/// The reason for which a workload waits, if someone must change something to end it.
+pub fn dead_end(workload: &Workload) -> Option<&Condition> {
+    let hopeless = [MISCONFIGURED, NO_MATCHING_FLAVOR, EXCEEDS_MAX_QUOTA];
+    workload.status.as_ref()?.conditions.iter().find(|it| it.type_ == QUOTA_RESERVED && hopeless.contains(&&*it.reason))
 }
 
 pub fn is_suspended(job: &Job) -> bool {
@@ -83,11 +101,17 @@ pub fn next(job: Option<&Job>, workload: Option<&Workload>) -> Option<Step> {
     }
     let edited = workload::queue_name(job) != Some(&workload.spec.queue_name)
         || workload::pod_sets(job) != workload.spec.pod_sets;
-    match (status.admission.is_some(), objection.is_some() || edited) {
+    let outdated = status
+        .conditions
+        .iter()
+        .any(|it| it.type_ == ADMITTED && it.observed_generation != workload.metadata.generation);
+    match status.admission {
         _ if discarded => Some(Step::Discard),
-        (true, true) => Some(Step::Release),
-        (true, false) => Some(Step::Start),
-        (false, _) => edited.then_some(Step::Resubmit),
+        // Before the release, or the old spec would be admitted again at once.
+        _ if edited => Some(Step::Resubmit),
+        Some(_) if objection.is_some() || outdated => Some(Step::Release),
+        Some(_) => Some(Step::Start),
+        None => dead_end(workload).map(|_| Step::Explain),
     }
 }
 
@@ -159,7 +183,12 @@ mod tests {
         }
         assert!(matches!(step(&[running(), spec("parallelism", 3)], &[admitted(&[])]), Some(Stop(_))));
         assert_eq!(step(&[running(), spec("parallelism", 1)], &[admitted(&[])]), None);
-        assert_eq!(step(&[spec("parallelism", 3)], &[admitted(&[])]), Some(Release));
+    }
+
+    #[test]
+    fn a_job_edited_after_admission_is_resubmitted_and_only_then_released() {
+        assert_eq!(step(&[spec("parallelism", 1)], &[admitted(&[])]), Some(Resubmit));
+        assert_eq!(step(&[], &[admitted(&[]), json!({ "metadata": { "generation": 2 } })]), Some(Release));
         assert_eq!(step(&[spec("parallelism", 3)], &[]), Some(Resubmit));
     }
 

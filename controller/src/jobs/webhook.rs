@@ -31,7 +31,7 @@ fn respond(request: &AdmissionRequest<Job>) -> AdmissionResponse {
         Err(why) => response.deny(format!("Job {}: {why}", job.name_any())),
         Ok(Verdict { suspend, warnings }) => {
             response.warnings = Some(warnings);
-            let patch = suspend.then(|| json!([{ "op": "add", "path": "/spec/suspend", "value": true }]));
+            let patch = suspend.map(|value| json!([{ "op": "add", "path": "/spec/suspend", "value": value }]));
             let patch = serde_json::from_value(patch.unwrap_or(json!([]))).expect("this is a JSON patch");
             response.with_patch(patch).unwrap_or_else(AdmissionResponse::invalid)
         }
@@ -40,27 +40,30 @@ fn respond(request: &AdmissionRequest<Job>) -> AdmissionResponse {
 
 #[derive(Debug, Default, PartialEq)]
 struct Verdict {
-    suspend: bool,
+    /// What `spec.suspend` is made, whatever was asked for.
+    suspend: Option<bool>,
     warnings: Vec<String>,
 }
 
 fn judge(job: &Job, old: Option<&Job>) -> Result<Verdict, String> {
-    let Some(old) = old else { return Ok(Verdict { suspend: true, warnings: unhonoured(job) }) };
-    let pause = "set spec.active to false in its Workload";
+    let Some(old) = old else { return Ok(Verdict { suspend: Some(true), warnings: unhonoured(job) }) };
+    let pause = "delete the job, or have spec.active set to false in its Workload";
     let mut verdict = Verdict::default();
     if outcome(old).is_some() {
         return Ok(verdict);
     }
     if is_suspended(old) {
-        verdict.suspend = queue_name(job).is_some() && !is_suspended(job);
-        verdict.warnings.extend(verdict.suspend.then(|| "spec.suspend stays true until the job is admitted".into()));
+        verdict.suspend = (queue_name(job).is_some() && !is_suspended(job)).then_some(true);
+        verdict.warnings.extend(verdict.suspend.map(|_| "spec.suspend stays true until the job is admitted".into()));
     } else if queue_name(job) != queue_name(old) {
         let first = if queue_name(old).is_some() { pause } else { "set spec.suspend to true" };
         return Err(format!("the label {QUEUE_NAME_LABEL} cannot change while the job runs; first {first}"));
     } else if pod_count(job) > pod_count(old) {
         return Err(format!("spec.parallelism cannot grow while the job holds quota; first {pause}"));
     } else if is_suspended(job) {
-        verdict.warnings.push(format!("an admitted job starts again at once; to pause it, {pause}"));
+        // Applying a manifest again does this. The job would lose its progress, only to start again at once.
+        verdict.suspend = Some(false);
+        verdict.warnings.push(format!("spec.suspend stays false while the job is admitted; to stop it, {pause}"));
     }
     Ok(verdict)
 }
@@ -89,7 +92,7 @@ mod tests {
         let mut new = job(Some("a"), false, 1);
         new.labels_mut().insert("kueue.x-k8s.io/priority-class".into(), "high".into());
         let warnings = vec!["Berth does not act on kueue.x-k8s.io/priority-class".into()];
-        assert_eq!(judge(&new, None), Ok(Verdict { suspend: true, warnings }));
+        assert_eq!(judge(&new, None), Ok(Verdict { suspend: Some(true), warnings }));
     }
 
     #[test]
@@ -97,7 +100,7 @@ mod tests {
         let waiting = job(Some("a"), true, 1);
         assert_eq!(judge(&job(Some("b"), true, 9), Some(&waiting)), Ok(Verdict::default()));
         assert_eq!(judge(&job(None, false, 1), Some(&waiting)), Ok(Verdict::default()));
-        assert!(judge(&job(Some("a"), false, 1), Some(&waiting)).unwrap().suspend);
+        assert_eq!(judge(&job(Some("a"), false, 1), Some(&waiting)).unwrap().suspend, Some(true));
     }
 
     #[test]

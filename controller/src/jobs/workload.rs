@@ -6,7 +6,7 @@ use berth_api::{
 };
 use berth_planner::Key;
 use k8s_openapi::{api::batch::v1::Job, jiff::Timestamp};
-use kube::{Resource, ResourceExt};
+use kube::{Resource, ResourceExt, core::Selector};
 use serde_json::{Value, json};
 
 use super::JobId;
@@ -14,6 +14,8 @@ use crate::digest::SUBMITTED_ANNOTATION;
 
 /// Unlike an owner reference, this outlasts a deletion that orphans the job's pods.
 const OWNER_ANNOTATION: &str = "kueue.x-k8s.io/job-owner-name";
+/// A job's `spec.selector`, if it was set by hand. Its pods may have to be found after it has gone.
+const SELECTOR_ANNOTATION: &str = "berth.dev/pod-selector";
 
 /// Fixed by the job, so that a second Workload for it cannot be created.
 pub fn name(job: &JobId) -> String {
@@ -24,6 +26,11 @@ pub fn owner(workload: &Workload) -> Option<JobId> {
     let key = Key::new(workload.namespace()?, workload.annotations().get(OWNER_ANNOTATION)?);
     let job = JobId { key, uid: workload.labels().get(JOB_UID_LABEL)?.clone() };
     (name(&job) == workload.name_any()).then_some(job)
+}
+
+pub fn pod_selector(job: &JobId, workload: &Workload) -> String {
+    let by_hand = workload.annotations().get(SELECTOR_ANNOTATION).cloned();
+    by_hand.unwrap_or_else(|| format!("batch.kubernetes.io/controller-uid={}", job.uid))
 }
 
 /// The most pods that the job runs at once.
@@ -65,6 +72,9 @@ pub fn new(id: &JobId, job: &Job) -> Workload {
         (OWNER_ANNOTATION.into(), id.key.name.clone()),
         (SUBMITTED_ANNOTATION.into(), Timestamp::now().as_microsecond().to_string()),
     ]);
+    let by_hand = job.spec.iter().filter(|spec| spec.manual_selector == Some(true));
+    let selector = by_hand.filter_map(|spec| Selector::try_from(spec.selector.clone()?).ok());
+    workload.annotations_mut().extend(selector.map(|selector| (SELECTOR_ANNOTATION.into(), selector.to_string())));
     workload.finalizers_mut().push(IN_USE_FINALIZER.into());
     workload.owner_references_mut().extend(job.controller_owner_ref(&()));
     workload

@@ -1,10 +1,12 @@
 //! The planner's reasons in words. Each comes with Kueue's name for it, which programs match on.
 
-use berth_api::quantity::format;
+use berth_api::{
+    kueue::conditions::{EXCEEDS_MAX_QUOTA, MISCONFIGURED, NO_MATCHING_FLAVOR},
+    quantity::format,
+};
 use berth_planner::{Inactive, Obstacle, Reason};
 
 pub fn waiting(reason: &Reason) -> (&'static str, String) {
-    const MISCONFIGURED: &str = "Misconfigured";
     match reason {
         Reason::Inactive => ("Deactivated", "spec.active is false; set it to true to join the queue".into()),
         Reason::Invalid(why) => (MISCONFIGURED, why.clone()),
@@ -23,7 +25,7 @@ pub fn waiting(reason: &Reason) -> (&'static str, String) {
             ),
         ),
         Reason::NotCovered { cluster_queue, resource } => (
-            "NoMatchingFlavor",
+            NO_MATCHING_FLAVOR,
             format!("ClusterQueue {cluster_queue} has no quota for {resource}; add it to spec.resourceGroups"),
         ),
         Reason::UnknownAmount { cluster_queue, resource } => (
@@ -39,9 +41,9 @@ pub fn waiting(reason: &Reason) -> (&'static str, String) {
             let reason = if any(|it| matches!(it, Obstacle::QuotaInUse { .. })) {
                 "WaitingForQuota"
             } else if any(|it| matches!(it, Obstacle::OverQuota { .. })) {
-                "ExceedsMaxQuota"
+                EXCEEDS_MAX_QUOTA
             } else {
-                "NoMatchingFlavor"
+                NO_MATCHING_FLAVOR
             };
             let each: Vec<_> = obstacles.iter().map(|(flavor, it)| obstacle(flavor, it)).collect();
             (reason, format!("Pod set {pod_set} {}", each.join("; ")))

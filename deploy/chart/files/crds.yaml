@@ -21,6 +21,7 @@ spec:
         description: A kind of node.
         properties:
           spec:
+            default: {}
             description: A kind of node that quota is given for.
             properties:
               nodeLabels:
@@ -83,8 +84,6 @@ spec:
                 nullable: true
                 type: string
             type: object
-        required:
-        - spec
         title: ResourceFlavor
         type: object
     served: true
@@ -125,6 +124,7 @@ spec:
         description: A pool of quota, and the workloads that wait for it.
         properties:
           spec:
+            default: {}
             description: The quota, and who may use it in what order.
             properties:
               admissionChecksStrategy:
@@ -414,8 +414,6 @@ spec:
                 nullable: true
                 type: integer
             type: object
-        required:
-        - spec
         title: ClusterQueue
         type: object
     served: true

@@ -113,6 +113,9 @@ fn a_lost_gpu_or_a_hung_nvml_stops_nothing_else() {
     assert_eq!(stage.offered(NODE_2, "gpu.nvidia.com", "berth.dev/rail").join(" "), "0 1 2 4 5 6 7");
     comes_to_say(|| stage.within("default").events(NODE_2), "GPU 3");
 
+    stage.on_node(NODE_2, "berth-machine fault lose 5");
+    comes_to_say(|| stage.within("default").events(NODE_2), "GPU 5");
+
     // Even for an agent that starts while NVML hangs.
     stage.on_node(NODE_2, "berth-machine fault hang nvmlDeviceGetCount_v2");
     stage

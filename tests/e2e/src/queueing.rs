@@ -58,10 +58,15 @@ fn limits_and_claims_share_one_quota_and_are_admitted_in_order() {
     stage.use_device_plugin(NODE_2);
     let audit = Audit::begin(&stage);
     stage.apply(&queues(GPU, 3));
+    let mut own_selector = Pod::new().limit(GPU, 2).with("terminationGracePeriodSeconds", 5).job("y");
+    let labels = json!({ "batch.kubernetes.io/job-name": "y" });
+    own_selector["spec"]["manualSelector"] = true.into();
+    own_selector["spec"]["selector"]["matchLabels"] = labels.clone();
+    own_selector["spec"]["template"]["metadata"]["labels"] = labels;
     // Named against the alphabet, and made within a second.
     stage.apply(&[
         Pod::new().claims(&["two-gpus"]).job("z"),
-        Pod::new().limit(GPU, 2).job("y"),
+        own_selector,
         Pod::new().claims(&["two-gpus"]).job("x"),
         Pod::new().limit(GPU, 2).job("w"),
     ]);
@@ -120,9 +125,12 @@ fn no_edit_takes_a_job_past_its_quota_and_a_smaller_quota_evicts_nobody() {
     let audit = Audit::begin(&stage);
     let mut running = Pod::new().limit("cpu", 1).job("running");
     (running["spec"]["parallelism"], running["spec"]["completions"]) = (1.into(), 2.into());
-    stage.apply(&[running, Pod::new().limit("cpu", 1).job("waiting")]);
+    running["spec"]["suspend"] = true.into();
+    stage.apply(&[running.clone(), Pod::new().limit("cpu", 1).job("waiting")]);
     let pod = stage.await_job("running");
 
+    stage.apply(&[running]);
+    assert_eq!(stage.get("job/running")["spec"]["suspend"], false, "applying a manifest again stops nothing");
     stage.patch("job/waiting", &json!({ "spec": { "suspend": false } })).unwrap();
     assert_eq!(stage.get("job/waiting")["spec"]["suspend"], true);
     assert_refused(
@@ -149,13 +157,19 @@ fn no_edit_takes_a_job_past_its_quota_and_a_smaller_quota_evicts_nobody() {
 fn each_mistake_is_named_and_the_job_runs_once_all_are_mended() {
     let stage = Stage::new();
     let [flavor, queue, local] = queues(GPU, 2);
-    let says = |words| comes_to_say(|| stage.reason("job"), words);
+    let says = |words| {
+        comes_to_say(|| stage.reason("job"), words);
+        comes_to_say(|| stage.events("job"), words);
+    };
     let change = |spec| stage.patch("clusterqueue/cq", &json!({ "spec": spec }));
     stage.apply(&[Pod::new().claims(&["later"]).job("job")]);
     says("/later does not exist; create it");
     let request = json!({ "name": "gpu", "exactly": { "deviceClassName": "gpu.nvidia.com" } });
     stage.apply(&[claim_template("later", json!({ "requests": [request] }))]);
     says("this namespace has no LocalQueue \"lq\"");
+    stage.kubectl("create rolebinding owner --clusterrole=edit --user=owner");
+    stage.kubectl("get workloads,localqueues --as=owner");
+    assert_refused(stage.try_kubectl("annotate workloads --all a=b --as=owner"), "forbidden");
     stage.apply(&[local]);
     says("ClusterQueue cq does not exist");
     stage.apply(std::slice::from_ref(&queue));

@@ -194,8 +194,13 @@ fn condition(object: &Value, kind: &str) -> String {
 }
 
 fn hack_cluster(verb: &str, name: &str) -> Command {
-    let mut command = Command::new(repository("hack/cluster"));
-    command.args([verb, "--name", name]).env("BERTH_BUILT", "1");
+    // The strictest umask is the one that shows a reliance on the usual one.
+    let mut command = Command::new("sh");
+    command
+        .args(["-c", r#"umask 077 && exec "$0" "$@""#])
+        .arg(repository("hack/cluster"))
+        .args([verb, "--name", name])
+        .env("BERTH_BUILT", "1");
     command
 }
 

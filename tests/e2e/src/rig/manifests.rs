@@ -66,7 +66,8 @@ pub fn queues(resource: &str, quota: u32) -> [Value; 3] {
     let flavor = json!({ "name": "any", "resources": [{ "name": resource, "nominalQuota": quota }] });
     let group = json!({ "coveredResources": [resource], "flavors": [flavor] });
     [
-        kueue("ResourceFlavor", "any", json!({})),
+        // With no spec, as in Kueue's own examples.
+        json!({ "apiVersion": "kueue.x-k8s.io/v1beta2", "kind": "ResourceFlavor", "metadata": { "name": "any" } }),
         kueue("ClusterQueue", "cq", json!({ "namespaceSelector": {}, "resourceGroups": [group] })),
         kueue("LocalQueue", "lq", json!({ "clusterQueue": "cq" })),
     ]
