@@ -22,7 +22,7 @@ usable() {
     kubectl) at_least 1.33 kubectl version --client ;;
     kube*) at_least $kubernetes "$1" --version ;;
     containerd | ctr) at_least 1.7 "$1" --version ;; # CDI and NRI
-    etcd) at_least 3.5.13 etcd --version ;;          # progress notifications, for consistent reads
+    etcd) at_least 3.4 etcd --version ;;
     runc) at_least 1.1 runc --version ;;
     helm) at_least 3.14 helm version --short ;;
     kind) at_least 0.31 kind version ;;
@@ -40,7 +40,7 @@ origin() {
     ptp | host-local | loopback) echo "conda cni-plugins" ;;
     runc | shellcheck | actionlint | curl) echo "conda $1" ;;
     containerd | containerd-shim-runc-v2 | ctr) echo "recent containerd" ;;
-    etcd) echo "recent etcd-server" ;;
+    etcd) if have apt-get; then echo "recent etcd-server"; else echo "conda etcd"; fi ;; # Debian's is newer
     busybox) echo "apt busybox-static" ;;
     pgrep) echo "conda procps-ng" ;;
     ip | ss) echo "apt iproute2" ;;
@@ -73,23 +73,18 @@ unpack() {
   rm -r "${tools:?}/apt/$1"
 }
 
-need_apt() {
-  have apt-get || die "install $* with your system's package manager (containerd 1.7 and etcd 3.5.13, or later)"
-  step "Unpacking $* from the system's package sources"
-}
-
 # Unpacks packages with the libraries that the machine lacks.
 from_apt() {
-  need_apt "$@"
+  step "Unpacking $* from the system's package sources"
   private_apt own update || true # an unreachable third-party source is no reason to stop
   private_apt own install --yes --download-only --reinstall --no-install-recommends "$@" >&2
   unpack own
 }
 
-# Debian 12's containerd and etcd are too old; those of Debian 13 run on it as they are.
+# Debian 12's containerd is too old. The packages of Debian 13 run on it as they are.
 from_recent_apt() {
   local mirror sources=()
-  need_apt "$@"
+  step "Unpacking $* from the system's package sources"
   if grep -qx VERSION_CODENAME=bookworm /etc/os-release; then
     private_apt own update || true
     # shellcheck disable=SC2016 # apt's own placeholder
@@ -130,6 +125,10 @@ need_tools() {
   done
   ((${#missing[@]})) || return 0
 
+  if ((${#apt[@]} + ${#recent[@]})) && ! have apt-get; then
+    die "install containerd 1.7 or later, busybox, iproute and iptables with your system's package manager;" \
+      "on Fedora: sudo dnf install containerd busybox iproute iptables-nft"
+  fi
   mkdir -p "$tools/bin"
   ((${#conda[@]} == 0)) || from_conda "${conda[@]}"
   ((${#recent[@]} == 0)) || from_recent_apt "${recent[@]}"
@@ -144,5 +143,5 @@ need_tools() {
 need_cluster_tools() {
   need_tools etcd kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubelet kubectl helm \
     containerd containerd-shim-runc-v2 ctr runc ptp host-local loopback \
-    ip iptables iptables-save iptables-restore nsenter
+    busybox ip iptables iptables-save iptables-restore nsenter
 }

@@ -29,6 +29,7 @@ use anyhow::{Result, ensure};
 use clap::{Args, Parser, Subcommand};
 use cluster::Cluster;
 use host::Host;
+use nix::sys::stat::{Mode, umask};
 
 #[derive(Parser)]
 #[command(version, bin_name = "hack/cluster")]
@@ -78,6 +79,8 @@ struct Name {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
+    // sudo keeps a stricter one, with which containerd unpacks images that only root can read.
+    umask(Mode::from_bits_truncate(0o022));
     let harmless =
         matches!(arguments, Arguments::Env(_) | Arguments::Internal(Internal::Pack(_) | Internal::KindPlan { .. }));
     ensure!(harmless || nix::unistd::geteuid().is_root(), "this needs root; run it through hack/cluster");
