@@ -10,7 +10,7 @@ pub async fn release(agent: &Agent) -> Result<()> {
     let gpus_are_accounted_for = agent.gpu_users.any_stray(&node::pods(agent).await?) == Some(false);
     let gpus =
         records.gpu_claims.iter().filter(|_| gpus_are_accounted_for).map(|(uid, it)| (Driver::Gpu, uid, &it.name));
-    let nics = records.nic_claims.iter().filter(|(_, it)| it.sandbox.as_ref().is_none_or(|it| !it.netns.exists()));
+    let nics = records.nic_claims.iter().filter(|(_, it)| !it.is_in_a_pod());
     for (driver, uid, name) in gpus.chain(nics.map(|(uid, it)| (Driver::Nic, uid, &it.name))).collect::<Vec<_>>() {
         let claim = claims::fetch(agent, uid, name).await?;
         let results = claim.and_then(|claim| claim.status?.allocation?.devices?.results);

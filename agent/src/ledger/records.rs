@@ -63,6 +63,13 @@ pub struct Held {
     holder: String,
 }
 
+impl NicClaim {
+    /// The runtime does not always say when a sandbox has ended, but it does remove the namespace.
+    pub fn is_in_a_pod(&self) -> bool {
+        self.sandbox.as_ref().is_some_and(|sandbox| sandbox.netns.exists())
+    }
+}
+
 impl Records {
     /// After a reboot the host has all its NICs, perhaps with other settings, and the kubelet prepares claims again.
     pub fn enter_boot(&mut self, boot: String) {

@@ -1,4 +1,4 @@
-//! Which sandboxes have containers with Berth's GPUs.
+//! Which containers have Berth's GPUs.
 //!
 //! A pod that is deleted by force is gone from the API server and from the kubelet's lists while its containers
 //! still run. Only the runtime knows of it.
@@ -22,7 +22,7 @@ pub struct Users(Mutex<Known>);
 
 #[derive(Default)]
 struct Known {
-    /// Pods' UIDs, by sandbox.
+    /// Pods' UIDs, by container.
     pods: BTreeMap<String, String>,
     complete: bool,
 }
@@ -34,12 +34,12 @@ impl Users {
 
     pub(super) fn saw(&self, container: nri::Container) {
         if container.hooks.iter().any(|arguments| cdi::is_gpu_hook(arguments)) {
-            self.known().pods.insert(container.sandbox_id, container.pod_uid);
+            self.known().pods.insert(container.id, container.pod_uid);
         }
     }
 
-    pub(super) fn stopped(&self, sandbox_id: &str) {
-        self.known().pods.remove(sandbox_id);
+    pub(super) fn ended(&self, container_id: &str) {
+        self.known().pods.remove(container_id);
     }
 
     pub(super) fn complete(&self) {

@@ -14,27 +14,31 @@ use berth_proto::{
 };
 use tokio::{
     net::UnixStream,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use crate::agent::Agent;
 
 const RECONNECT: Duration = Duration::from_millis(500);
+/// A runtime that is away for less than this is only restarting.
+const RESTART_TIME: Duration = Duration::from_secs(15);
 /// Under the host's root: containerd's own place, and that of k3s and RKE2. CRI-O always acts on CDI.
 const CONTAINERD_SOCKETS: [&str; 2] = ["run/containerd/containerd.sock", "run/k3s/containerd/containerd.sock"];
 pub const CDI_OFF: &str = "containerd would start pods without their devices; set enable_cdi = true, and restart it";
 
 pub async fn follow(agent: Arc<Agent>) -> Result<()> {
     let socket = &agent.arguments.nri_socket;
+    let mut lost = Instant::now();
     loop {
         match UnixStream::connect(socket).await {
             Ok(stream) => {
                 agent.report("NriUnavailable", None).await;
                 let ended = nri::run(stream, "berth", &*agent).await;
+                lost = Instant::now();
                 agent.gpu_users.forget();
                 tracing::warn!(error = ended.err().map(|error| describe(&error)), "lost the runtime; reconnecting");
             }
-            Err(error) if !agent.view().nics().is_empty() => {
+            Err(error) if lost.elapsed() > RESTART_TIME && !agent.view().nics().is_empty() => {
                 let fix = "pods that claim NICs cannot start until NRI is enabled in the container runtime";
                 agent.report("NriUnavailable", Some(format!("{}: {error}; {fix}", socket.display()))).await;
             }
@@ -46,9 +50,6 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
 
 impl nri::Plugin for Agent {
     async fn on(&self, event: Event, sandbox: nri::Sandbox) -> Result<(), String> {
-        if event == Event::Stopping {
-            self.gpu_users.stopped(&sandbox.id);
-        }
         nics::on(self, event, &sandbox)
             .await
             .map_err(|error| describe(&*error))
@@ -57,6 +58,10 @@ impl nri::Plugin for Agent {
 
     fn saw(&self, container: nri::Container) {
         self.gpu_users.saw(container);
+    }
+
+    fn ended(&self, container: nri::Container) {
+        self.gpu_users.ended(&container.id);
     }
 
     fn synchronized(&self) {

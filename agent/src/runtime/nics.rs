@@ -72,7 +72,7 @@ async fn take_over(agent: &Agent, sandbox: &nri::Sandbox) -> Result<()> {
             agent.books().await.update(|records| {
                 let Some(claim) = records.nic_claims.get_mut(uid) else { return Ok(()) };
                 let fix = "this one starts when that has ended. For NICs of its own, use a ResourceClaimTemplate";
-                ensure!(claim.sandbox.is_none(), "ResourceClaim {name}: its NICs are in another pod; {fix}");
+                ensure!(!claim.is_in_a_pod(), "ResourceClaim {name}: its NICs are in another pod; {fix}");
                 claim.pod_uid.clone_from(&sandbox.pod_uid);
                 Ok(())
             })?;

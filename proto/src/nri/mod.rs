@@ -49,7 +49,7 @@ impl From<pb::PodSandbox> for Sandbox {
 }
 
 pub struct Container {
-    pub sandbox_id: String,
+    pub id: String,
     pub pod_uid: String,
     /// The arguments of each of its createContainer hooks, those from CDI among them.
     pub hooks: Vec<Vec<String>>,
@@ -58,7 +58,7 @@ pub struct Container {
 impl From<pb::Container> for Container {
     fn from(mut container: pb::Container) -> Self {
         Self {
-            sandbox_id: container.pod_sandbox_id,
+            id: container.id,
             pod_uid: container.labels.remove("io.kubernetes.pod.uid").unwrap_or_default(),
             hooks: container.hooks.unwrap_or_default().create_container.into_iter().map(|hook| hook.args).collect(),
         }
@@ -73,6 +73,7 @@ pub enum Event {
     Starting,
     /// An error fails the container.
     CreatingContainer,
+    /// Not sent for a sandbox that is older than containerd's process.
     Stopping,
 }
 
@@ -81,6 +82,9 @@ pub trait Plugin {
 
     /// A container is being created, or was there when the plugin connected.
     fn saw(&self, _: Container) {}
+
+    /// A container has exited, or was removed.
+    fn ended(&self, _: Container) {}
 
     /// All that was there when the plugin connected has been announced.
     fn synchronized(&self) {}
@@ -115,17 +119,22 @@ pub async fn run(socket: impl AsyncRead + AsyncWrite + Unpin, name: &str, plugin
 }
 
 async fn answer(request: &pb::Request, plugin: &impl Plugin) -> Result<pb::Response, Error> {
-    use pb::Event::{CreateContainer, RemovePodSandbox, RunPodSandbox, StopPodSandbox};
+    use pb::Event::{CreateContainer, RemoveContainer, RemovePodSandbox, RunPodSandbox, StopContainer, StopPodSandbox};
 
     let success = |payload| pb::Response { status: Some(pb::Status::default()), payload };
     let failure = |code: Code, message| pb::Response {
         status: Some(pb::Status { code: code.into(), message }),
         payload: Vec::new(),
     };
+    let ended = |container: Option<pb::Container>| {
+        plugin.ended(container.unwrap_or_default().into());
+        Ok(success(Vec::new()))
+    };
     let payload = request.payload.as_slice();
     let (event, pod) = match request.method.as_str() {
         "Configure" => {
-            let wanted = [RunPodSandbox, StopPodSandbox, RemovePodSandbox, CreateContainer];
+            let wanted =
+                [RunPodSandbox, StopPodSandbox, RemovePodSandbox, CreateContainer, StopContainer, RemoveContainer];
             let events = wanted.into_iter().map(|event| 1 << (event as i32 - 1)).sum();
             return Ok(success(pb::ConfigureResponse { events }.encode_to_vec()));
         }
@@ -148,6 +157,7 @@ async fn answer(request: &pb::Request, plugin: &impl Plugin) -> Result<pb::Respo
             match change.event() {
                 RunPodSandbox => (Event::Starting, change.pod),
                 StopPodSandbox | RemovePodSandbox => (Event::Stopping, change.pod),
+                RemoveContainer => return ended(change.container),
                 _ => return Ok(success(Vec::new())),
             }
         }
@@ -158,6 +168,7 @@ async fn answer(request: &pb::Request, plugin: &impl Plugin) -> Result<pb::Respo
             plugin.saw(container.unwrap_or_default().into());
             (Event::CreatingContainer, pod)
         }
+        "StopContainer" | "RemoveContainer" => return ended(pb::PodRequest::decode(payload)?.container),
         other => return Ok(failure(Code::Unimplemented, format!("no method {other}"))),
     };
     Ok(match plugin.on(event, pod.unwrap_or_default().into()).await {
@@ -192,7 +203,7 @@ mod tests {
 
     #[tokio::test]
     async fn old_and_new_runtimes_announce_a_sandbox_alike() {
-        let (old, _) = call("StateChange", pb::StateChangeEvent { event: 1, pod: Some(pod()) }).await;
+        let (old, _) = call("StateChange", pb::StateChangeEvent { event: 1, pod: Some(pod()), container: None }).await;
         let (new, _) = call("RunPodSandbox", pb::PodRequest { pod: Some(pod()), container: None }).await;
         assert_eq!(old, pb::Status { code: 2, message: r#"Starting u Some("/run/netns/a")"#.into() });
         assert_eq!(old, new);
