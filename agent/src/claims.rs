@@ -1,6 +1,7 @@
 //! Prepares and unprepares DRA claims. Either can be repeated, after a crash at any point.
 
 use anyhow::{Context, Result, bail, ensure};
+use berth_api::claim::{consumers, is_for_one_pod, takes};
 use berth_proto::dra::v1::{Claim, Device};
 use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult as Allocated, ResourceClaim};
 use kube::{Api, ResourceExt};
@@ -29,12 +30,6 @@ pub async fn fetch(agent: &Agent, uid: &str, name: &str) -> Result<Option<Resour
     let (namespace, name) = name.split_once('/').context("it has no namespace")?;
     let object = patiently(Api::<ResourceClaim>::namespaced(agent.client.clone(), namespace).get_opt(name)).await?;
     Ok(object.filter(|object| object.metadata.uid.as_deref() == Some(uid)))
-}
-
-/// The UIDs of the pods that may use a claim.
-pub fn consumers(claim: &ResourceClaim) -> impl Iterator<Item = &String> {
-    let all = claim.status.iter().flat_map(|status| &status.reserved_for).flatten();
-    all.filter(|consumer| consumer.resource == "pods").map(|pod| &pod.uid)
 }
 
 pub async fn prepare(agent: &Agent, driver: Driver, claim: &Claim) -> Result<Vec<Device>> {
@@ -74,7 +69,7 @@ pub async fn unprepare(agent: &Agent, driver: Driver, uid: &str) -> Result<()> {
 impl Allocation {
     fn read(object: ResourceClaim, name: String, driver: Driver, node: &str) -> Result<Self> {
         let pod_uid = consumers(&object).next().cloned().unwrap_or_default();
-        let shareable = !object.owner_references().iter().any(|owner| owner.kind == "Pod");
+        let shareable = !is_for_one_pod(&object);
         let (uid, status) = (object.uid().unwrap_or_default(), object.status.unwrap_or_default());
         let all = status.allocation.and_then(|allocation| allocation.devices).context("it is not allocated")?;
         if all.config.iter().flatten().filter_map(|config| config.opaque.as_ref()).any(|it| it.driver == driver.name())
@@ -88,11 +83,6 @@ impl Allocation {
         }
         Ok(Self { uid, name, devices, pod_uid, shareable })
     }
-}
-
-/// Admin access looks at a device without taking it from its holder.
-fn takes(device: &Allocated) -> bool {
-    device.admin_access != Some(true)
 }
 
 async fn prepare_gpus(agent: &Agent, allocation: &Allocation) -> Result<Vec<Option<String>>> {

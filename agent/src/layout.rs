@@ -8,6 +8,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use berth_api::{
+    claim::{devices_in, takes},
     names::{GPU_DRIVER, LAYOUT_LABEL},
     report::describe,
 };
@@ -124,9 +125,8 @@ async fn in_allocations(agent: &Agent) -> Result<BTreeSet<String>> {
     let mut names = BTreeSet::new();
     loop {
         let page = patiently(claims.list(&params)).await?;
-        let results = page.items.into_iter().filter_map(|claim| claim.status?.allocation?.devices?.results).flatten();
-        let ours = results.filter(|it| it.driver == GPU_DRIVER && it.pool == agent.arguments.node_name);
-        names.extend(ours.filter(|it| it.admin_access != Some(true)).map(|it| it.device));
+        let here = page.iter().flat_map(|claim| devices_in(claim, &agent.arguments.node_name));
+        names.extend(here.filter(|it| it.driver == GPU_DRIVER && takes(it)).map(|it| it.device.clone()));
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {
             return Ok(names);

@@ -1,6 +1,7 @@
 //! Releases claims that the kubelet has forgotten, as it does when a node is reset and joined again.
 
 use anyhow::Result;
+use berth_api::claim::devices_in;
 
 use crate::{agent::Agent, claims, node, view::Driver};
 
@@ -13,8 +14,7 @@ pub async fn release(agent: &Agent) -> Result<()> {
     let nics = records.nic_claims.iter().filter(|(_, it)| !it.is_in_a_pod());
     for (driver, uid, name) in gpus.chain(nics.map(|(uid, it)| (Driver::Nic, uid, &it.name))).collect::<Vec<_>>() {
         let claim = claims::fetch(agent, uid, name).await?;
-        let results = claim.and_then(|claim| claim.status?.allocation?.devices?.results);
-        if !results.iter().flatten().any(|device| device.pool == agent.arguments.node_name) {
+        if claim.is_none_or(|claim| devices_in(&claim, &agent.arguments.node_name).next().is_none()) {
             claims::unprepare(agent, driver, uid).await?;
             tracing::info!(claim = name, driver = driver.name(), "released a claim that the kubelet never did");
         }

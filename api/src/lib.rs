@@ -1,5 +1,6 @@
 //! The Kubernetes vocabulary that the agent and the controller share.
 
+pub mod claim;
 pub mod events;
 pub mod kueue;
 pub mod names;

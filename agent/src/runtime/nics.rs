@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use berth_api::report::describe;
+use berth_api::{claim::consumers, report::describe};
 use berth_driver::nic;
 use berth_proto::nri::{self, Event};
 use tokio::time::timeout;
@@ -68,7 +68,7 @@ async fn take_over(agent: &Agent, sandbox: &nri::Sandbox) -> Result<()> {
     let lookups = candidates.iter().map(|(uid, name)| timeout(LOOKUP_TIME, claims::fetch(agent, uid, name)));
     for ((uid, name), found) in candidates.iter().zip(futures::future::join_all(lookups).await) {
         let Ok(Ok(Some(object))) = found else { continue };
-        if claims::consumers(&object).any(|pod| *pod == sandbox.pod_uid) {
+        if consumers(&object).any(|pod| *pod == sandbox.pod_uid) {
             agent.books().await.update(|records| {
                 let Some(claim) = records.nic_claims.get_mut(uid) else { return Ok(()) };
                 let fix = "this one starts when that has ended. For NICs of its own, use a ResourceClaimTemplate";

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_api::kueue::{ClusterQueue, LocalQueue, ResourceFlavor, Workload};
+use berth_api::{
+    claim::is_for_one_pod,
+    kueue::{ClusterQueue, LocalQueue, ResourceFlavor, Workload},
+};
 use berth_planner::{Decision, Event, Key, Planner};
 use k8s_openapi::api::{
     core::v1::Namespace,
@@ -67,9 +70,8 @@ impl Model {
 
     pub fn claim(&mut self, key: Key, object: Option<ResourceClaim>) {
         // One that was made for a pod is no other's to use, and these are nearly all the claims there are.
-        let for_a_pod =
-            |it: &ResourceClaim| it.metadata.owner_references.iter().flatten().any(|owner| owner.kind == "Pod");
-        if self.devices.set_claim(key.clone(), object.filter(|it| !for_a_pod(it)).and_then(|it| it.spec).as_ref()) {
+        if self.devices.set_claim(key.clone(), object.filter(|it| !is_for_one_pod(it)).and_then(|it| it.spec).as_ref())
+        {
             self.repriced.insert(Some(key.namespace));
         }
     }
