@@ -225,24 +225,29 @@ fn the_gpus_of_a_pod_that_was_deleted_by_force_stay_until_its_container_has_ende
 
 /// The kubelet takes the newest version on offer, so this plays an older one, with bytes written by hand.
 #[test]
-fn dra_v1beta1_answers_as_v1_does() {
+fn dra_v1beta1_answers_as_v1_does_and_a_claim_of_another_uid_is_refused() {
     let stage = Stage::new();
     stage.apply(&[Pod::new().on(NODE_1).claims(&["two-gpus"]).named("pod")]);
     stage.await_running("pod");
-    let claim: Value = stage.list("resourceclaims").remove(0);
+    let mut claim: Value = stage.list("resourceclaims").remove(0);
     let field = |tag: u8, bytes: Vec<u8>| [vec![tag << 3 | 2, bytes.len().try_into().unwrap()], bytes].concat();
-    let fields = [(1, "namespace"), (2, "uid"), (3, "name")];
-    let message = field(1, fields.map(|(tag, name)| field(tag, text(&claim["metadata"][name]).into())).concat());
-    let frame = [0, 0, 0, 0, message.len().try_into().unwrap()].into_iter().chain(message);
-    let frame: String = frame.map(|byte: u8| format!("\\x{byte:02x}")).collect();
-    let [old, new] = ["v1beta1", "v1"].map(|version| {
+    let prepare = |claim: &Value, version: &str| {
+        let fields = [(1, "namespace"), (2, "uid"), (3, "name")];
+        let message = field(1, fields.map(|(tag, name)| field(tag, text(&claim["metadata"][name]).into())).concat());
+        let frame = [0, 0, 0, 0, message.len().try_into().unwrap()].into_iter().chain(message);
+        let frame: String = frame.map(|byte: u8| format!("\\x{byte:02x}")).collect();
         let call = format!(
             "printf '{frame}' | curl -sS --http2-prior-knowledge -H 'content-type: application/grpc' --data-binary @- \
              --noproxy '*' --unix-socket /var/lib/kubelet/plugins/gpu.nvidia.com/dra.sock \
              http://localhost/k8s.io.kubelet.pkg.apis.dra.{version}.DRAPlugin/NodePrepareResources"
         );
         stage.on_node(NODE_1, &call)
-    });
+    };
+    let [old, new] = ["v1beta1", "v1"].map(|version| prepare(&claim, version));
     assert_eq!(old, new);
     assert!(stage.gpus_in("pod").iter().all(|uuid| old.contains(&format!("berth.dev/gpu={uuid}"))), "{old}");
+
+    claim["metadata"]["uid"] = "of-an-earlier-claim".into();
+    let refused = prepare(&claim, "v1");
+    assert!(refused.contains("it was deleted") && !refused.contains("berth.dev/gpu"), "{refused}");
 }

@@ -82,6 +82,18 @@ fn limits_and_claims_share_one_quota_and_are_admitted_in_order() {
 }
 
 #[test]
+fn a_higher_priority_class_goes_ahead_of_an_older_job() {
+    let stage = Stage::new();
+    stage.apply(&queues("cpu", 0));
+    let one = || Pod::new().limit("cpu", 1);
+    stage.apply(&[one().job("older"), one().with("priorityClassName", "system-cluster-critical").job("urgent")]);
+    ["older", "urgent"].into_iter().for_each(|job| comes_to_say(|| stage.reason(job), "ExceedsMaxQuota"));
+    stage.apply(&queues("cpu", 1));
+    stage.await_job("urgent");
+    comes_to_say(|| stage.reason("older"), "WaitingForQuota");
+}
+
+#[test]
 fn a_job_goes_where_its_flavor_says_and_is_restored_when_it_is_stopped() {
     let stage = Stage::new();
     let toleration = json!({ "key": "spot", "operator": "Exists", "effect": "NoSchedule" });
