@@ -1,0 +1,28 @@
+//! The ways in which an accelerator can be divided and offered.
+//!
+//! A [`Model`] says what a card can do, a [`Layout`] what it does now, and the two give its [`Offer`]s. The agent
+//! serves those, and the planner chooses layouts by them, so both follow one set of rules. These types are stored in
+//! the agent's ledger and on Nodes.
+
+mod layout;
+pub mod mig;
+mod model;
+mod offer;
+
+pub use layout::{Cut, Layout, Plugin, Replicas};
+pub use model::{Freedom, Kind, Model};
+pub use offer::{Offer, Part, is_part_of};
+
+pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
+pub const SHARED_GPU_RESOURCE: &str = "nvidia.com/gpu.shared";
+/// Followed by a profile's name.
+pub const MIG_RESOURCE: &str = "nvidia.com/mig-";
+pub const TPU_RESOURCE: &str = "google.com/tpu";
+
+/// The most slots or replicas that one device is offered as.
+pub const MAX_COPIES: u32 = 1024;
+
+#[cfg(test)]
+fn h100() -> Model {
+    serde_json::from_str(include_str!("../h100.json")).unwrap()
+}

@@ -1,0 +1,111 @@
+//! The devices that a layout makes of a card.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Model, mig::Partition};
+
+/// What a holder has of a card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Part {
+    Whole,
+    Mig(Partition),
+    Slot {
+        index: u32,
+        of: u32,
+    },
+    /// Has many holders at once, each with some of its memory.
+    Pool {
+        slots: u32,
+    },
+}
+
+/// One device, as the kubelet knows it. An offer that two layouts have in common outlasts a change between them.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Offer {
+    pub part: Part,
+    /// The device plugin's name for it. Absent for DRA.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resource: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replica: Option<u32>,
+    /// The number of replicas that have the part through one MPS daemon.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mps: Option<u32>,
+}
+
+impl Offer {
+    pub fn by_dra(part: Part) -> Self {
+        Self { part, resource: None, replica: None, mps: None }
+    }
+}
+
+impl Part {
+    pub fn partition(self) -> Option<Partition> {
+        if let Self::Mig(partition) = self { Some(partition) } else { None }
+    }
+
+    pub fn is_share(self) -> bool {
+        matches!(self, Self::Slot { .. } | Self::Pool { .. })
+    }
+
+    /// Whether two holders cannot have these of one card. Those of a pool must also fit in its memory.
+    pub fn excludes(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Mig(one), Self::Mig(another)) => one.overlaps(&another),
+            (Self::Slot { of, .. }, Self::Slot { of: others, .. }) => self == other || of != others,
+            (Self::Pool { .. }, Self::Pool { .. }) => false,
+            _ => true,
+        }
+    }
+
+    /// Its name in a ResourceSlice. Those of whole GPUs and of partitions are NVIDIA's.
+    pub fn device_name(self, card: &str, model: &Model) -> String {
+        match self {
+            Self::Whole => card.into(),
+            Self::Slot { index, of } => format!("{card}-share-{index}-of-{of}"),
+            Self::Pool { .. } => format!("{card}-shared"),
+            Self::Mig(partition) => {
+                let profile = partition.name(&model.profiles).replace('.', "").replace('+', "-");
+                let compute = partition.compute.map(|compute| format!("-c{}", compute.id)).unwrap_or_default();
+                format!("{card}-mig-{profile}-{}-{}{compute}", partition.profile, partition.start)
+            }
+        }
+    }
+}
+
+/// Whether a device of this name in a ResourceSlice is a part of the card of that name.
+pub fn is_part_of(device: &str, card: &str) -> bool {
+    device.strip_prefix(card).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{h100, mig::Compute};
+
+    #[test]
+    fn a_partition_has_nvidias_name() {
+        let model = h100();
+        assert_eq!(Part::Mig(model.profiles[5].at(3)).device_name("gpu-0", &model), "gpu-0-mig-1g10gb-me-20-3");
+    }
+
+    #[test]
+    fn only_disjoint_parts_of_one_kind_go_together() {
+        let (profiles, slot) = (h100().profiles, |index, of| Part::Slot { index, of });
+        let (small, large) = (|start| Part::Mig(profiles[0].at(start)), profiles[2].at(0));
+        let within =
+            |id| Part::Mig(Partition { compute: Some(Compute { id, slices: 1, multiprocessors: 1 }), ..large });
+        let pool = Part::Pool { slots: 4 };
+        for (one, other) in
+            [(small(4), Part::Mig(large)), (within(0), within(1)), (slot(0, 4), slot(1, 4)), (pool, pool)]
+        {
+            assert!(!one.excludes(other) && one.excludes(Part::Whole) && Part::Whole.excludes(other));
+        }
+        for (one, other) in
+            [(small(3), Part::Mig(large)), (within(0), Part::Mig(large)), (slot(0, 4), slot(1, 2)), (pool, small(0))]
+        {
+            assert!(one.excludes(other) && other.excludes(one));
+        }
+    }
+}
