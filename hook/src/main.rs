@@ -17,6 +17,7 @@ use nix::{ifaddrs::getifaddrs, net::if_::InterfaceFlags};
 use rootfs::Rootfs;
 use serde::Deserialize;
 
+const COMPAT: &str = "/usr/local/cuda/compat";
 const USAGE: &str = "usage: berth-hook libraries PATH[:LINK...]... | berth-hook require-links NAME...";
 
 fn main() -> ExitCode {
@@ -65,17 +66,24 @@ fn install(root: &Rootfs, libraries: &[String]) -> Result<()> {
         let mut parts = library.split(':');
         let path = parts.next().unwrap_or_default();
         let Some((folder, file)) = path.rsplit_once('/') else { bail!(USAGE) };
-        entries.push(linker_cache::Entry::native(folder, file));
+        entries.push((folder, file));
         for link in parts {
             if let Some(folder) = root.folder(Path::new(folder))? {
                 folder.link(link, file)?;
             }
-            entries.push(linker_cache::Entry::native(folder, link));
+            entries.push((folder, link));
         }
         if !folders.contains(&folder) {
             folders.push(folder);
         }
     }
+    let newer = newer_driver(root, libraries);
+    if !newer.is_empty() {
+        entries.retain(|(_, name)| !newer.iter().any(|it| it == name));
+        entries.extend(newer.iter().map(|name| (COMPAT, name.as_str())));
+        folders.insert(0, COMPAT);
+    }
+    let entries = entries.into_iter().map(|(folder, name)| linker_cache::Entry::native(folder, name)).collect();
     if let Some(etc) = root.folder(Path::new("/etc"))? {
         let existing = etc.read("ld.so.cache", linker_cache::MAX_SIZE)?;
         etc.write("ld.so.cache", &linker_cache::extend(&existing, entries)?)?;
@@ -85,6 +93,17 @@ fn install(root: &Rootfs, libraries: &[String]) -> Result<()> {
         settings.write("00-berth.conf", (folders.join("\n") + "\n").as_bytes())?;
     }
     Ok(())
+}
+
+/// An image built for a later CUDA brings the user-space half of a later driver, which runs on an earlier kernel
+/// module. Returns its libraries, if it is later than the host's.
+fn newer_driver(root: &Rootfs, libraries: &[String]) -> Vec<String> {
+    let major = |name: &String| name.split_once("libcuda.so.")?.1.split_once('.')?.0.parse::<u32>().ok();
+    let mut names = root.names(Path::new(COMPAT));
+    let is_newer =
+        libraries.iter().find_map(major).is_some_and(|host| names.iter().filter_map(major).any(|it| it > host));
+    names.retain(|name| is_newer && name.starts_with("lib") && name.contains(".so"));
+    names
 }
 
 /// The runtime starts a pod even when the agent did not answer. This is what stops it from running without its NICs.
@@ -120,6 +139,21 @@ mod tests {
         assert_eq!(fs::read(root.path().join("etc/ld.so.cache")).unwrap(), first);
         assert_eq!(fs::read_link(root.path().join("usr/lib64/libcuda.so.1")).unwrap(), Path::new("libcuda.so.570.1"));
         assert_eq!(fs::read_to_string(root.path().join("etc/ld.so.conf.d/00-berth.conf")).unwrap(), "/usr/lib64\n");
+    }
+
+    #[test]
+    fn an_images_own_driver_comes_first_only_if_it_is_newer() {
+        for (version, expected) in [("580.95.05", COMPAT), ("570.9", "/usr/lib64"), ("535.1", "/usr/lib64")] {
+            let root = tempfile::tempdir().unwrap();
+            let folder = root.path().join("usr/local/cuda-13/compat");
+            fs::create_dir_all(&folder).unwrap();
+            symlink("/usr/local/cuda-13", root.path().join("usr/local/cuda")).unwrap();
+            ["1", version].iter().for_each(|end| fs::write(folder.join(format!("libcuda.so.{end}")), "").unwrap());
+            run(root.path()).unwrap();
+            let cache = fs::read(root.path().join("etc/ld.so.cache")).unwrap();
+            let found = Vec::from_iter(cache.split(|byte| *byte == 0).filter(|text| text.ends_with(b"/libcuda.so.1")));
+            assert_eq!(found, [format!("{expected}/libcuda.so.1").as_bytes()], "{version}");
+        }
     }
 
     #[test]

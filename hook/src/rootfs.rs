@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use nix::{
+    dir::Dir,
     errno::Errno,
     fcntl::{AtFlags, OFlag, OpenHow, ResolveFlag, openat, openat2, renameat},
     libc,
@@ -18,6 +19,8 @@ use nix::{
 
 /// Files are made under this name and then renamed, which replaces whatever the image has without following it.
 const SCRATCH: &str = ".berth-hook";
+
+const MAX_NAMES: usize = 1024;
 
 pub struct Rootfs(File);
 
@@ -35,16 +38,26 @@ impl Rootfs {
         }
     }
 
-    fn make(&self, path: &Path) -> nix::Result<OwnedFd> {
+    /// The names in a folder of the image; none if there is no such folder.
+    pub fn names(&self, path: &Path) -> Vec<String> {
+        let folder = self.find(path).and_then(|found| Dir::openat(found, ".", OFlag::O_RDONLY, Mode::empty()));
+        let entries = folder.into_iter().flatten().flatten().take(MAX_NAMES);
+        entries.filter_map(|entry| Some(entry.file_name().to_str().ok()?.to_owned())).collect()
+    }
+
+    fn find(&self, path: &Path) -> nix::Result<OwnedFd> {
         let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS | ResolveFlag::RESOLVE_NO_XDEV;
         let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_DIRECTORY).resolve(resolve);
         // The kernel asks for another try when a mount anywhere on the machine races with a "..".
-        let open = || (0..64).map(|_| openat2(&self.0, path, how)).find(|opened| !matches!(opened, Err(Errno::EAGAIN)));
-        let open = || open().unwrap_or(Err(Errno::EAGAIN));
-        match (open(), path.parent().zip(path.file_name())) {
+        let mut tries = (0..64).map(|_| openat2(&self.0, path, how));
+        tries.find(|opened| !matches!(opened, Err(Errno::EAGAIN))).unwrap_or(Err(Errno::EAGAIN))
+    }
+
+    fn make(&self, path: &Path) -> nix::Result<OwnedFd> {
+        match (self.find(path), path.parent().zip(path.file_name())) {
             (Err(Errno::ENOENT), Some((parent, name))) => {
                 mkdirat(self.make(parent)?, name, Mode::from_bits_truncate(0o755))?;
-                open()
+                self.find(path)
             }
             (opened, _) => opened,
         }
