@@ -1,14 +1,17 @@
 //! What the agent's tasks share.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result};
 use berth_api::events::{Recorder, Severity};
-use berth_driver::pci::Sysfs;
+use berth_driver::{gpu::Programs, pci::Sysfs};
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Client;
 use tokio::{
-    sync::{Mutex, MutexGuard, watch},
+    sync::{Mutex, MutexGuard, Notify, watch},
     task::block_in_place,
     time::{Duration, timeout},
 };
@@ -16,10 +19,13 @@ use tokio::{
 use crate::{
     cdi::Cdi,
     config::{Arguments, Config},
+    gpus::Cards,
     ledger::{Ledger, Records},
+    metrics::Metrics,
     probes::Readiness,
     runtime,
-    view::{Node, View},
+    usage::Containers,
+    view::{Node, Unit, View},
 };
 
 /// For any one exchange with the API server or the kubelet.
@@ -34,24 +40,37 @@ pub struct Agent {
     pub cdi: Cdi,
     pub readiness: Readiness,
     pub gpu_users: runtime::gpus::Users,
-    view: watch::Sender<View>,
+    pub cards: Cards,
+    pub programs: Programs,
+    pub metrics: Metrics,
+    pub containers: Containers,
+    /// Each has a task look again, ahead of its time.
+    pub driver_doubted: Notify,
+    pub features_doubted: Notify,
+    pub plugin_used: Notify,
+    view: watch::Sender<Arc<View>>,
     books: Mutex<Books>,
     recorder: Recorder,
     /// The last message of each kind of trouble.
-    troubles: Mutex<BTreeMap<&'static str, String>>,
+    troubles: Mutex<BTreeMap<String, String>>,
 }
 
 /// Whoever holds this may give out devices, move links and write CDI files.
 pub struct Books {
     ledger: Ledger,
-    view: watch::Sender<View>,
-    /// The GPUs that the device plugin has given out since the layout task last cleared this.
-    pub allocated: BTreeSet<String>,
+    view: watch::Sender<Arc<View>>,
+    /// What the device plugin has given out since the layout task last cleared this.
+    pub allocated: BTreeSet<Unit>,
 }
 
 impl Books {
     pub fn records(&self) -> &Records {
         self.ledger.records()
+    }
+
+    /// Gives it once.
+    pub fn take_damage(&mut self) -> Option<String> {
+        self.ledger.damage.take()
     }
 
     pub fn update<T>(&mut self, change: impl FnOnce(&mut Records) -> Result<T>) -> Result<T> {
@@ -63,18 +82,27 @@ impl Books {
 
 impl Agent {
     pub fn new(arguments: Arguments, config: Config, client: Client) -> Result<Self> {
-        let mut ledger = Ledger::open(&arguments.state_dir)?;
+        let mut ledger = Ledger::open(&arguments.state_dir, &arguments.run_dir)?;
         let boot = std::fs::read_to_string(BOOT_ID).with_context(|| format!("reading {BOOT_ID}"))?;
         ledger.update(|records| {
             records.enter_boot(boot.trim().into());
             Ok(())
         })?;
-        let view = watch::Sender::new(View { records: ledger.records().clone(), ..View::default() });
+        let view =
+            View { records: ledger.records().clone(), headroom: config.gpus.shares.headroom()?, ..View::default() };
+        let view = watch::Sender::new(Arc::new(view));
         Ok(Self {
             sysfs: Sysfs(arguments.sysfs_root.clone()),
             cdi: Cdi::install(&arguments.cdi_dir, &arguments.hook_dir)?,
             readiness: Readiness::default(),
             gpu_users: runtime::gpus::Users::default(),
+            cards: Cards::default(),
+            programs: Programs(arguments.run_dir.join("driver")),
+            metrics: Metrics::default(),
+            containers: Containers::default(),
+            driver_doubted: Notify::new(),
+            features_doubted: Notify::new(),
+            plugin_used: Notify::new(),
             books: Mutex::new(Books { ledger, view: view.clone(), allocated: BTreeSet::new() }),
             recorder: Recorder { client: client.clone(), reporter: "berth-agent" },
             troubles: Mutex::default(),
@@ -89,11 +117,16 @@ impl Agent {
         self.books.lock().await
     }
 
-    pub fn view(&self) -> View {
+    /// For threads of their own.
+    pub fn blocking_books(&self) -> MutexGuard<'_, Books> {
+        self.books.blocking_lock()
+    }
+
+    pub fn view(&self) -> Arc<View> {
         self.view.borrow().clone()
     }
 
-    pub fn views(&self) -> watch::Receiver<View> {
+    pub fn views(&self) -> watch::Receiver<Arc<View>> {
         self.view.subscribe()
     }
 
@@ -104,7 +137,7 @@ impl Agent {
     /// Waits until `part` of the view is there.
     pub async fn wait_for<T>(&self, part: impl Fn(&View) -> Option<T>) -> T {
         let mut found = None;
-        let present = |view: &View| {
+        let present = |view: &Arc<View>| {
             found = part(view);
             found.is_some()
         };
@@ -116,31 +149,47 @@ impl Agent {
         self.wait_for(|view| view.node.clone()).await
     }
 
-    /// Says what is wrong in the log and in an Event on the Node, once for as long as it stays the same.
-    pub async fn report(&self, reason: &'static str, trouble: Option<String>) {
+    /// Says what is wrong in the log and in an Event on the Node, once for as long as it stays the same. `kind` is the
+    /// Event's reason, and after a slash whatever keeps it apart from others of that reason.
+    pub async fn report(&self, kind: &str, trouble: Option<String>) {
         let Some(message) = trouble else {
-            self.troubles.lock().await.remove(reason);
+            self.troubles.lock().await.remove(kind);
             return;
         };
-        if self.troubles.lock().await.insert(reason, message.clone()).as_ref() == Some(&message) {
-            return;
+        if self.troubles.lock().await.insert(kind.into(), message.clone()).as_ref() != Some(&message) {
+            self.tell_node(Severity::Warning, kind.split('/').next().unwrap_or(kind), &message).await;
         }
-        tracing::warn!(reason, "{message}");
+    }
+
+    pub async fn tell_node(&self, severity: Severity, reason: &str, message: &str) {
         let Node { name, uid, .. } = self.node().await;
-        let (api_version, kind) = (Some("v1".into()), Some("Node".into()));
-        let node =
-            ObjectReference { api_version, kind, name: Some(name), uid: Some(uid), ..ObjectReference::default() };
-        if let Err(error) = patiently(self.recorder.record(node, Severity::Warning, reason, &message)).await {
+        self.tell(reference("v1", "Node", &name, &uid), severity, reason, message).await;
+    }
+
+    pub async fn tell(&self, about: ObjectReference, severity: Severity, reason: &str, message: &str) {
+        match severity {
+            Severity::Normal => tracing::info!(reason, "{message}"),
+            Severity::Warning => tracing::warn!(reason, "{message}"),
+        }
+        if let Err(error) = patiently(self.recorder.record(about, severity, reason, message)).await {
             tracing::debug!(%error, reason, "the Event was not recorded");
         }
     }
 }
 
+/// `name` has the namespace in front, if the object has one.
+pub fn reference(api_version: &str, kind: &str, name: &str, uid: &str) -> ObjectReference {
+    let (namespace, name) =
+        name.split_once('/').map_or((None, name), |(namespace, name)| (Some(namespace.into()), name));
+    let [api_version, kind, name, uid] = [api_version, kind, name, uid].map(|text| Some(text.into()));
+    ObjectReference { api_version, kind, namespace, name, uid, ..ObjectReference::default() }
+}
+
 /// Wakes the view's readers only if it has changed.
-fn edit(view: &watch::Sender<View>, change: impl FnOnce(&mut View)) {
+fn edit(view: &watch::Sender<Arc<View>>, change: impl FnOnce(&mut View)) {
     view.send_if_modified(|view| {
         let before = view.clone();
-        change(view);
+        change(Arc::make_mut(view));
         *view != before
     });
 }

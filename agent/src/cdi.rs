@@ -1,29 +1,35 @@
 //! CDI specs: the files that tell the container runtime what a device needs.
 //!
-//! One spec has all the node's GPUs, for DRA and the device plugin alike. Each NIC claim has its own.
+//! One spec has all the node's GPUs and MIG instances, and one its TPUs, for DRA and the device plugin alike. A claim
+//! has its own for its NICs, and for what else its containers need.
 
 use std::{
+    collections::BTreeMap,
     env, fs,
     path::{Path, PathBuf},
+    sync::{Arc, Mutex},
 };
 
 use anyhow::{Context, Result};
 use berth_driver::{
     DeviceNode,
-    gpu::{DriverFile, Gpu, Install},
+    gpu::{DriverFile, Install},
     nic::Nic,
 };
+use berth_layout::Kind;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
 use crate::{
     files,
-    view::{Gpus, nic_name},
+    view::{View, nic_name},
 };
 
 /// The oldest that has all that is used here; a runtime refuses a version newer than it knows.
 const VERSION: &str = "0.5.0";
 const GPU_KIND: &str = "berth.dev/gpu";
+const TPU_KIND: &str = "berth.dev/tpu";
+const CLAIM_KIND: &str = "berth.dev/claim";
 const NIC_KIND: &str = "berth.dev/nic";
 const HOOK: &str = "berth-hook";
 const GPU_HOOK: &str = "libraries";
@@ -33,8 +39,13 @@ pub fn is_gpu_hook(arguments: &[String]) -> bool {
     arguments.iter().take(2).eq([HOOK, GPU_HOOK])
 }
 
-pub fn gpu_id(uuid: &str) -> String {
-    format!("{GPU_KIND}={uuid}")
+pub fn accelerator_id(kind: Kind, uuid: &str) -> String {
+    format!("{}={uuid}", if kind == Kind::Gpu { GPU_KIND } else { TPU_KIND })
+}
+
+/// That of the edits for a claim's `index`th device.
+pub fn edits_id(claim_uid: &str, index: usize) -> String {
+    format!("{CLAIM_KIND}={claim_uid}-{index}")
 }
 
 pub fn nic_id(claim_uid: &str, nic: &Nic) -> String {
@@ -45,9 +56,19 @@ fn nic_device(claim_uid: &str, nic: &Nic) -> String {
     format!("{claim_uid}-{}", nic_name(nic))
 }
 
+/// What a container needs beside a device.
+#[derive(Debug, Default, PartialEq)]
+pub struct Edits {
+    pub env: BTreeMap<String, String>,
+    /// Folders of the host, and their places in the container.
+    pub mounts: Vec<(PathBuf, &'static str)>,
+}
+
 pub struct Cdi {
     folder: PathBuf,
     hook: PathBuf,
+    /// Keeps an older spec from being written over a newer.
+    writing: Mutex<()>,
 }
 
 impl Cdi {
@@ -55,15 +76,41 @@ impl Cdi {
     pub fn install(folder: &Path, hook_folder: &Path) -> Result<Self> {
         let (source, hook) = (env::current_exe()?.with_file_name(HOOK), hook_folder.join(HOOK));
         files::replace(&hook, &fs::read(&source).with_context(|| format!("reading {}", source.display()))?, 0o755)?;
-        Ok(Self { folder: folder.into(), hook })
+        Ok(Self { folder: folder.into(), hook, writing: Mutex::default() })
     }
 
     /// With no GPU in sight the old spec stays, for containers that restart while NVML is in trouble.
-    pub fn write_gpus(&self, gpus: &Gpus) -> Result<()> {
-        match gpus.install.as_ref().filter(|_| !gpus.cards.is_empty()) {
-            Some(install) => write(&self.folder.join("berth.dev-gpu.json"), &self.gpu_spec(install, &gpus.cards)),
-            None => Ok(()),
+    pub fn write_accelerators(&self, now: impl FnOnce() -> Arc<View>) -> Result<()> {
+        let (_writing, view) = (self.writing.lock(), now());
+        if let Some(install) = view.gpus.install.as_ref().filter(|_| !view.gpus.cards.is_empty()) {
+            return write(&self.folder.join("berth.dev-gpu.json"), &self.gpu_spec(install, &view));
         }
+        let tpus = view.machine.iter().flat_map(|machine| &machine.tpus);
+        let devices = Vec::from_iter(tpus.filter_map(|tpu| Some(device(&tpu.index.to_string(), tpu.nodes.as_ref()?))));
+        let spec = json!({ "cdiVersion": VERSION, "kind": TPU_KIND, "devices": devices });
+        if devices.is_empty() { Ok(()) } else { write(&self.folder.join("berth.dev-tpu.json"), &spec) }
+    }
+
+    /// By the index of the claim's device.
+    pub fn write_edits(&self, claim_uid: &str, edits: &BTreeMap<usize, Edits>) -> Result<()> {
+        let device = |(index, Edits { env, mounts }): (&usize, &Edits)| {
+            let env = Vec::from_iter(env.iter().map(|(name, value)| format!("{name}={value}")));
+            let mounts = Vec::from_iter(mounts.iter().map(|(from, to)| bind(from, Path::new(to), "rw")));
+            json!({ "name": format!("{claim_uid}-{index}"), "containerEdits": { "env": env, "mounts": mounts } })
+        };
+        let spec =
+            json!({ "cdiVersion": VERSION, "kind": CLAIM_KIND, "devices": Vec::from_iter(edits.iter().map(device)) });
+        if edits.is_empty() { Ok(()) } else { write(&self.edits_file(claim_uid), &spec) }
+    }
+
+    /// With the spec that NVIDIA's driver wrote, if the claim was adopted from it.
+    pub fn remove_edits(&self, claim_uid: &str) -> Result<()> {
+        files::remove(&self.folder.join(format!("k8s.gpu.nvidia.com-claim_{claim_uid}.yaml")))?;
+        files::remove(&self.edits_file(claim_uid))
+    }
+
+    fn edits_file(&self, claim_uid: &str) -> PathBuf {
+        self.folder.join(format!("berth.dev-claim_{claim_uid}.json"))
     }
 
     pub fn write_nics(&self, claim_uid: &str, nics: &[Nic]) -> Result<()> {
@@ -78,9 +125,15 @@ impl Cdi {
         self.folder.join(format!("berth.dev-nic_{claim_uid}.json"))
     }
 
-    fn gpu_spec(&self, install: &Install, gpus: &[Gpu]) -> Value {
-        let device =
-            |gpu: &Gpu| json!({ "name": gpu.uuid, "containerEdits": { "deviceNodes": [node(&gpu.device_node())] } });
+    fn gpu_spec(&self, install: &Install, view: &View) -> Value {
+        let mut devices = Vec::new();
+        for gpu in view.cards() {
+            let own = [gpu.device_node()];
+            let channels = view.gpus.channels.iter().filter(|_| gpu.clique.is_some());
+            devices.push(device(&gpu.uuid, own.iter().chain(channels)));
+            let instances = gpu.instances().iter();
+            devices.extend(instances.filter_map(|it| Some(device(it.uuid.as_ref()?, own.iter().chain(&it.nodes)))));
+        }
         let files = install.libraries.iter().map(|library| &library.file).chain(&install.files);
         let libraries = install.libraries.iter().map(|library| {
             library
@@ -91,7 +144,7 @@ impl Cdi {
         json!({
             "cdiVersion": VERSION,
             "kind": GPU_KIND,
-            "devices": Vec::from_iter(gpus.iter().map(device)),
+            "devices": devices,
             "containerEdits": {
                 // CUDA images set this to "all", which NVIDIA's runtime would obey if the node has it.
                 "env": ["NVIDIA_VISIBLE_DEVICES=void"],
@@ -121,27 +174,34 @@ fn write(path: &Path, spec: &Value) -> Result<()> {
     block_in_place(|| files::replace(path, &serde_json::to_vec(spec)?, 0o644))
 }
 
+fn device<'a>(name: &str, nodes: impl IntoIterator<Item = &'a DeviceNode>) -> Value {
+    json!({ "name": name, "containerEdits": { "deviceNodes": Vec::from_iter(nodes.into_iter().map(node)) } })
+}
+
 fn node(node: &DeviceNode) -> Value {
     json!({ "path": node.path, "type": "c", "major": node.major, "minor": node.minor, "fileMode": 0o666, "permissions": "rw" })
 }
 
 fn mount(file: &DriverFile) -> Value {
-    let options = ["ro", "nosuid", "nodev", "bind"];
-    json!({ "hostPath": file.on_host, "containerPath": file.in_container, "options": options })
+    bind(&file.on_host, &file.in_container, "ro")
+}
+
+fn bind(on_host: &Path, in_container: &Path, access: &str) -> Value {
+    json!({ "hostPath": on_host, "containerPath": in_container, "options": [access, "nosuid", "nodev", "bind"] })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{gpus, records};
+    use crate::testing::{records, view};
 
     fn cdi() -> Cdi {
-        Cdi { folder: PathBuf::new(), hook: "/var/lib/berth/bin/berth-hook".into() }
+        Cdi { folder: PathBuf::new(), hook: "/var/lib/berth/bin/berth-hook".into(), writing: Mutex::default() }
     }
 
     #[test]
     fn gpu_spec() {
-        insta::assert_json_snapshot!(cdi().gpu_spec(&gpus().install.unwrap(), &gpus().cards[..1]));
+        insta::assert_json_snapshot!(cdi().gpu_spec(&view().gpus.install.unwrap(), &view()));
     }
 
     #[test]

@@ -1,30 +1,37 @@
-//! `berth-agent`: serves one node's GPUs and NICs to its kubelet.
+//! `berth-agent`: serves one node's accelerators and NICs to its kubelet.
 //!
 //! ```text
-//! NVML, sysfs, netlink ──► inventory ──┐            ┌──► ResourceSlices, labels
-//! the Node object ─────────────────────┼──► View ───┼──► device plugin
-//! kubelet, runtime ──► claims ► ledger ┘            └──► layout ──► ledger
+//! NVML ──► gpus ─────────────────────────┐            ┌──► ResourceSlices, labels, conditions
+//! sysfs, netlink ──► machine ────────────┤            ├──► device plugins, health
+//! the Node object ───────────────────────┼──► View ───┼──► layout ──► ledger
+//! kubelet, runtime ──► claims ──► ledger ┘            └──► gpus::setup, gpus::mps ──► the cards
 //! ```
 
+mod accelerator;
 mod agent;
 mod cdi;
 mod claims;
 mod config;
+mod features;
 mod files;
-mod inventory;
+mod gpus;
 mod kubelet;
 mod layout;
 mod ledger;
+mod machine;
+mod metrics;
 mod node;
-mod orphans;
+mod pods;
 mod probes;
 mod publish;
 mod runtime;
 #[cfg(test)]
 mod testing;
+mod tpu_env;
+mod usage;
 mod view;
 
-use std::{io::IsTerminal, sync::Arc};
+use std::sync::Arc;
 
 use agent::Agent;
 use anyhow::{Context, Result};
@@ -34,15 +41,13 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     task::JoinSet,
 };
-use tracing_subscriber::EnvFilter;
 use view::Driver;
 
 #[tokio::main(worker_threads = 2)]
 async fn main() -> Result<()> {
     let arguments = Arguments::parse();
     // The netlink parser warns of every attribute that a newer kernel has lengthened.
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info,netlink_packet_route=error".into());
-    tracing_subscriber::fmt().with_env_filter(filter).with_ansi(std::io::stdout().is_terminal()).init();
+    berth_api::logging::start("info,netlink_packet_route=error");
 
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // Nothing is undone on the way out: pods keep their devices, and the next agent reads the ledger.
@@ -62,11 +67,20 @@ async fn run(arguments: Arguments) -> Result<()> {
     tasks.spawn(probes::serve(agent.clone()));
     tasks.spawn(node::follow(agent.clone()));
     tasks.spawn(runtime::follow(agent.clone()));
-    tasks.spawn(inventory::follow_gpus(agent.clone()));
-    tasks.spawn(inventory::follow_machine(agent.clone()));
-    tasks.spawn(layout::follow(agent.clone()));
+    tasks.spawn(runtime::follow_cdi(agent.clone()));
+    tasks.spawn(machine::follow(agent.clone()));
+    tasks.spawn(features::follow(agent.clone()));
+    tasks.spawn(gpus::follow(agent.clone()));
+    tasks.spawn(gpus::setup::follow(agent.clone()));
+    tasks.spawn(gpus::mps::follow(agent.clone()));
+    tasks.spawn(layout::adoption::follow(agent.clone()));
+    tasks.spawn(layout::handover::follow(agent.clone()));
     tasks.spawn(kubelet::device_plugin::serve(agent.clone()));
+    tasks.spawn(kubelet::pod_resources::follow(agent.clone()));
     tasks.spawn(publish::labels::keep(agent.clone()));
+    tasks.spawn(publish::conditions::keep(agent.clone()));
+    tasks.spawn(usage::follow(agent.clone()));
+    tasks.spawn(metrics::serve(agent.clone()));
     for driver in Driver::ALL {
         tasks.spawn(kubelet::dra::serve(agent.clone(), driver));
         tasks.spawn(publish::slices::keep(agent.clone(), driver));

@@ -1,6 +1,6 @@
 //! Health endpoints.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
 use anyhow::{Context, Result};
 use axum::{Router, http::StatusCode, routing::get};
@@ -20,8 +20,10 @@ pub struct Readiness(watch::Sender<BTreeSet<Milestone>>);
 
 impl Default for Readiness {
     fn default() -> Self {
-        let each =
-            Driver::ALL.into_iter().flat_map(|driver| [Milestone::Registered(driver), Milestone::Published(driver)]);
+        let each = Driver::ALL
+            .map(Milestone::Published)
+            .into_iter()
+            .chain([Driver::Gpu, Driver::Nic].map(Milestone::Registered));
         Self(watch::Sender::new(each.chain([Milestone::Labelled]).collect()))
     }
 }
@@ -38,7 +40,10 @@ pub async fn serve(agent: Arc<Agent>) -> Result<()> {
         ahead if ahead.is_empty() => (StatusCode::OK, "ok\n".to_owned()),
         ahead => (StatusCode::SERVICE_UNAVAILABLE, format!("not yet: {ahead:?}\n")),
     };
-    let routes = Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready));
+    listen(address, Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready))).await
+}
+
+pub async fn listen(address: SocketAddr, routes: Router) -> Result<()> {
     let listener = TcpListener::bind(address).await.with_context(|| format!("listening on {address}"))?;
     Ok(axum::serve(listener, routes).await?)
 }

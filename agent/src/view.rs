@@ -5,45 +5,71 @@ use std::{
     net::IpAddr,
 };
 
-use berth_api::names::{GPU_DRIVER, NIC_DRIVER};
+use berth_api::names::{GPU_DRIVER, NIC_DRIVER, TPU_DRIVER};
 use berth_driver::{
-    gpu::{Gpu, Install},
+    DeviceNode,
+    gpu::{Gpu, Install, mps},
     nic::Nic,
     pci::{self, Function},
     rail::Rails,
+    tpu::Tpu,
 };
+use berth_layout::Offer;
+use k8s_openapi::{api::core::v1::NodeCondition, apimachinery::pkg::apis::meta::v1::OwnerReference};
 
-use crate::ledger::{Interface, Records};
+use crate::{
+    features::Features,
+    gpus::{health::Fault, setup::Target},
+    ledger::Records,
+};
 
 /// The DRA drivers that the agent is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Driver {
     Gpu,
+    Tpu,
     Nic,
 }
 
 impl Driver {
-    pub const ALL: [Self; 2] = [Self::Gpu, Self::Nic];
+    pub const ALL: [Self; 3] = [Self::Gpu, Self::Tpu, Self::Nic];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Gpu => GPU_DRIVER,
+            Self::Tpu => TPU_DRIVER,
             Self::Nic => NIC_DRIVER,
         }
     }
 }
+
+/// An accelerator's id, and one of its offers.
+pub type Unit = (String, Offer);
 
 /// The parts that are `None` have not been looked at yet, which is not the same as having found nothing.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct View {
     pub node: Option<Node>,
     pub machine: Option<Machine>,
-    pub gpus: Option<Gpus>,
+    pub features: Option<Features>,
+    pub gpus: Gpus,
     pub records: Records,
+    /// The bytes of each GPU that shares leave free.
+    pub headroom: u64,
+    /// Whether the ledger has been checked against what runs here. No accelerator is offered before.
+    pub adopted: bool,
     /// While the runtime ignores CDI, nothing is offered.
     pub cdi_off: bool,
-    /// The UUIDs of GPUs that are offered nowhere, on their way from one interface to the other.
-    pub withdrawn: BTreeSet<String>,
+    /// What is offered no more, ahead of a change of layout.
+    pub withdrawn: BTreeSet<Unit>,
+    /// Who is in the way of each accelerator's change.
+    pub blockers: BTreeMap<String, String>,
+    /// The names of the accelerators' devices that the API server has.
+    pub published: BTreeMap<Driver, BTreeSet<String>>,
+    /// The pod that has each of the device plugin's devices, when the kubelet was last asked.
+    pub plugin_use: BTreeMap<Unit, String>,
+    /// The MPS daemons that are wanted.
+    pub daemons: BTreeMap<String, mps::State>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -51,7 +77,26 @@ pub struct Node {
     pub name: String,
     pub uid: String,
     pub labels: BTreeMap<String, String>,
+    /// Only Berth's, like `conditions`.
+    pub annotations: BTreeMap<String, String>,
+    pub conditions: Vec<NodeCondition>,
     pub addresses: Vec<IpAddr>,
+    /// The names of its resources, with those of which it has none left.
+    pub resources: BTreeSet<String>,
+}
+
+impl Node {
+    pub fn as_owner(&self) -> OwnerReference {
+        let (name, uid) = (self.name.clone(), self.uid.clone());
+        OwnerReference {
+            api_version: "v1".into(),
+            kind: "Node".into(),
+            name,
+            uid,
+            controller: Some(true),
+            block_owner_deletion: None,
+        }
+    }
 }
 
 /// From sysfs and netlink.
@@ -61,28 +106,35 @@ pub struct Machine {
     pub functions: Vec<Function>,
     pub rails: Rails,
     pub free_nics: Vec<Nic>,
+    pub tpus: Vec<Tpu>,
 }
 
-/// From NVML.
+/// From NVML. The maps are by UUID unless they say otherwise.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Gpus {
+    /// Whether the driver and each card have answered once, or been given up on.
+    pub surveyed: bool,
     pub install: Option<Install>,
-    pub cards: Vec<Gpu>,
+    /// Why there is no `install`.
+    pub trouble: Option<String>,
+    /// As each was when it last answered.
+    pub cards: BTreeMap<pci::Address, Gpu>,
+    /// The cards that have never answered, by NVML's index.
+    pub silent: BTreeMap<u32, String>,
+    pub faults: BTreeMap<String, Vec<Fault>>,
+    /// What each card was last set up for, or why that failed.
+    pub set_up: BTreeMap<String, Result<Target, String>>,
+    /// The IMEX channels that come with a GPU.
+    pub channels: Vec<DeviceNode>,
 }
 
 impl View {
     pub fn cards(&self) -> impl Iterator<Item = &Gpu> {
-        self.gpus.iter().flat_map(|gpus| &gpus.cards)
+        self.gpus.cards.values()
     }
 
-    /// A card in MIG mode cannot be used whole.
-    pub fn offered(&self, interface: Interface) -> impl Iterator<Item = &Gpu> {
-        self.cards().filter(move |gpu| {
-            self.records.interfaces.get(&gpu.uuid) == Some(&interface)
-                && !self.withdrawn.contains(&gpu.uuid)
-                && !self.cdi_off
-                && gpu.mig_enabled != Some(true)
-        })
+    pub fn card(&self, uuid: &str) -> Option<&Gpu> {
+        self.cards().find(|gpu| gpu.uuid == uuid)
     }
 
     /// In PCI order. One that is claimed appears as it was on the host, wherever it is now.
@@ -93,18 +145,26 @@ impl View {
         by_address.into_values().collect()
     }
 
+    pub fn functions(&self) -> &[Function] {
+        self.machine.as_ref().map_or(&[], |machine| &machine.functions)
+    }
+
     pub fn function(&self, address: pci::Address) -> Option<&Function> {
-        self.machine.as_ref()?.functions.iter().find(|function| function.address == address)
+        self.functions().iter().find(|function| function.address == address)
     }
 
     pub fn rail(&self, address: pci::Address) -> Option<u32> {
         self.machine.as_ref()?.rails.get(&address).copied()
     }
-}
 
-/// The name of a GPU in its ResourceSlice.
-pub fn gpu_name(gpu: &Gpu) -> String {
-    format!("gpu-{}", gpu.minor)
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.node.as_ref()?.labels.get(key).map(String::as_str)
+    }
+
+    /// One that cannot be read counts as absent.
+    pub fn annotation<T: serde::de::DeserializeOwned>(&self, key: &str) -> Option<T> {
+        serde_json::from_str(self.node.as_ref()?.annotations.get(key)?).ok()
+    }
 }
 
 pub fn nic_name(nic: &Nic) -> String {

@@ -3,6 +3,8 @@
 use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult as Allocated, ResourceClaim};
 use kube::ResourceExt;
 
+use crate::quantity;
+
 /// Whether it was made from a template for one pod, so that no other can use it.
 pub fn is_for_one_pod(claim: &ResourceClaim) -> bool {
     claim.owner_references().iter().any(|owner| owner.kind == "Pod")
@@ -23,4 +25,9 @@ pub fn devices_in<'a>(claim: &'a ResourceClaim, pool: &'a str) -> impl Iterator<
 /// Admin access looks at a device without taking it from its holder.
 pub fn takes(device: &Allocated) -> bool {
     device.admin_access != Some(true)
+}
+
+/// The bytes that it was given of a device with many holders.
+pub fn memory_of(device: &Allocated) -> Option<u64> {
+    quantity::bytes(&device.consumed_capacity.as_ref()?.get("memory")?.0).ok()
 }

@@ -1,8 +1,12 @@
 //! The Kubernetes vocabulary that the agent and the controller share.
 
 pub mod claim;
+pub mod device;
 pub mod events;
+pub mod gpu_config;
+pub mod inventory;
 pub mod kueue;
+pub mod logging;
 pub mod names;
 pub mod quantity;
 pub mod report;

@@ -1,11 +1,13 @@
 //! Names that users' manifests depend on, and the rules that Kubernetes sets for names.
 
+pub use berth_layout::GPU_RESOURCE;
 use sha2::{Digest, Sha256};
 
 pub const GPU_DRIVER: &str = "gpu.nvidia.com";
 pub const NIC_DRIVER: &str = "dra.net";
+pub const TPU_DRIVER: &str = "tpu.google.com";
 pub const GPU_CLASS: &str = "gpu.nvidia.com";
-pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
+pub const SHARE_CLASS: &str = "shared.gpu.berth.dev";
 
 /// Device attribute: the number that a GPU shares with its nearest NICs.
 pub const RAIL: &str = "berth.dev/rail";
@@ -14,6 +16,10 @@ pub const CLIQUE: &str = "berth.dev/clique";
 pub const RACK_LABEL: &str = "berth.dev/rack";
 pub const BLOCK_LABEL: &str = "berth.dev/block";
 pub const LAYOUT_LABEL: &str = "berth.dev/layout";
+/// Node annotation, written by the agent: an [`Inventory`](crate::inventory::Inventory).
+pub const INVENTORY_ANNOTATION: &str = "berth.dev/accelerators";
+/// Node annotation, written by the controller: [`Requests`](crate::inventory::Requests).
+pub const REQUESTS_ANNOTATION: &str = "berth.dev/requested-layouts";
 
 pub const KUEUE_PREFIX: &str = "kueue.x-k8s.io/";
 pub const QUEUE_NAME_LABEL: &str = "kueue.x-k8s.io/queue-name";

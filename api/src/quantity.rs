@@ -64,6 +64,15 @@ pub fn parse(text: &str) -> Result<u128, Error> {
     Some(millis + u128::from(inexact)).filter(|millis| *millis <= MAX_MILLIS).ok_or(Error::TooLarge)
 }
 
+/// Rounds up to a whole byte.
+pub fn bytes(text: &str) -> Result<u64, Error> {
+    parse(text)?.div_ceil(1000).try_into().map_err(|_| Error::TooLarge)
+}
+
+pub fn format_bytes(bytes: u64) -> String {
+    format("memory", u128::from(bytes) * 1000)
+}
+
 /// A suffix as a power of 1024 and a power of ten.
 fn scale(suffix: &str) -> Option<(usize, i64)> {
     if let Some(kibi) = BINARY.iter().position(|known| *known == suffix) {

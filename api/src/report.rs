@@ -2,6 +2,9 @@
 
 use std::{error::Error, iter::successors};
 
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
 /// An error and its causes on one line. Of a refusal by the API server, only its message is kept.
 pub fn describe(error: &(dyn Error + 'static)) -> String {
     let mut parts = Vec::new();
@@ -21,6 +24,14 @@ pub fn refusal(error: &(dyn Error + 'static)) -> Option<u16> {
     successors(Some(error), |error| (*error).source()).find_map(|cause| match cause.downcast_ref() {
         Some(kube::Error::Api(status)) => Some(status.code),
         _ => None,
+    })
+}
+
+/// Reads a value, and names the field that is wrong.
+pub fn decode<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
+    serde_path_to_error::deserialize(value).map_err(|error| match error.path().to_string().as_str() {
+        "." => error.inner().to_string(),
+        path => format!("{path}: {}", error.inner()),
     })
 }
 

@@ -20,6 +20,8 @@ agent:
   hookDir: /var/lib/berth/bin
   # On the host's loopback address.
   healthPort: 9475
+  # /metrics, on every address of the host. 0 turns it off.
+  metricsPort: 9476
   nodeSelector: {}
   tolerations:
     - operator: Exists
@@ -34,6 +36,39 @@ controller:
   tolerations: []
   resources:
     requests: {cpu: 100m, memory: 128Mi}
+
+gpus:
+  # Whether idle GPUs change layout for the pods that wait, on nodes whose layout is auto.
+  onDemand: true
+  shares:
+    # A share is one part in this many of a card, unless its claim asks for an amount.
+    slots: 4
+    # The memory of each card that shares leave free. The driver keeps about 500Mi.
+    headroom: 1Gi
+  health:
+    # The faults of programs, not of cards.
+    ignoredXids: [13, 31, 43, 45, 68, 109]
+    # How long a device stays out after an XID, if the driver asks for no reset.
+    recoverySeconds: 60
+  # What comes with a GPU whose NVLink domain spans machines, where the host runs nvidia-imex.
+  imexChannels: [0]
+
+# The layouts that the node label berth.dev/layout can name, beside auto and device-plugin. A GPU takes the first rule
+# that covers it, and is left to auto by none:
+#   inference:
+#     - devices: [0, 1, 2, 3]            # indexes in PCI order; all, if left out
+#       mig: {1g.10gb: 3, 4g.40gb: 1}    # {} turns MIG off
+#       via: device-plugin               # or dra, the default
+#     - devices: [4, 5]
+#       shares: 8
+layouts: {}
+
+devicePlugin:
+  # The config files of NVIDIA's device plugin, by name, as in its chart. The node label
+  # nvidia.com/device-plugin.config picks one.
+  config:
+    default: ""
+    map: {}
 
 # Where the node labels berth.dev/block and berth.dev/rack come from.
 topology:

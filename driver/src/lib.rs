@@ -1,4 +1,4 @@
-//! A machine's accelerators and NICs: finds them, and lends NICs to other network namespaces.
+//! A machine's accelerators and NICs: finds and configures them, and lends NICs to other network namespaces.
 //!
 //! Nothing here knows of Kubernetes. Files are read under roots that the caller gives, and every call but those
 //! on netlink may block.
@@ -7,8 +7,9 @@ pub mod gpu;
 pub mod nic;
 pub mod pci;
 pub mod rail;
+pub mod tpu;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,4 +19,13 @@ pub struct DeviceNode {
     pub path: PathBuf,
     pub major: u64,
     pub minor: u64,
+}
+
+impl DeviceNode {
+    /// The device that a folder of sysfs lists under `name`, which programs look for in `folder`.
+    fn listed(class: &Path, name: &str, folder: &Path) -> Option<Self> {
+        let numbers = pci::read(&class.join(name).join("dev"))?;
+        let (major, minor) = numbers.split_once(':')?;
+        Some(Self { path: folder.join(name), major: major.parse().ok()?, minor: minor.parse().ok()? })
+    }
 }

@@ -1,6 +1,7 @@
 //! The PCI tree, from sysfs.
 
 use std::{
+    cmp::Ordering,
     fmt, fs, io,
     path::{Path, PathBuf},
     str::FromStr,
@@ -87,11 +88,26 @@ impl Function {
     }
 
     pub fn vendor_name(&self) -> Option<&'static str> {
-        <pci_ids::Vendor as pci_ids::FromId<u16>>::from_id(self.vendor).map(pci_ids::Vendor::name)
+        name(&format!("{:04x}----", self.vendor))
     }
 
     pub fn device_name(&self) -> Option<&'static str> {
-        pci_ids::Device::from_vid_pid(self.vendor, self.device).map(pci_ids::Device::name)
+        name(&format!("{:04x}{:04x}", self.vendor, self.device))
+    }
+}
+
+/// By bisection, so that only a few pages of the list are ever read.
+fn name(key: &str) -> Option<&'static str> {
+    let mut rest = include_str!(concat!(env!("OUT_DIR"), "/pci-names"));
+    loop {
+        let start = rest[..rest.floor_char_boundary(rest.len() / 2)].rfind('\n').map_or(0, |end| end + 1);
+        let (line, after) = rest[start..].split_once('\n')?;
+        let (found, name) = line.split_once(' ')?;
+        rest = match key.cmp(found) {
+            Ordering::Less => &rest[..start],
+            Ordering::Equal => return Some(name),
+            Ordering::Greater => after,
+        };
     }
 }
 
@@ -99,7 +115,7 @@ impl Function {
 pub struct Sysfs(pub PathBuf);
 
 impl Sysfs {
-    /// The GPUs and NICs, in PCI order. A function that cannot be read is being removed, and is left out.
+    /// The accelerators and NICs, in PCI order. A function that cannot be read is being removed, and is left out.
     pub fn functions(&self) -> io::Result<Vec<Function>> {
         let entries = match fs::read_dir(self.0.join("bus/pci/devices")) {
             // Some virtual machines have no PCI bus. A root that is no sysfs at all is still an error.
@@ -110,7 +126,7 @@ impl Sysfs {
         };
         let mut functions: Vec<_> = entries
             .filter_map(|entry| self.function(entry.ok()?.file_name().to_str()?.parse().ok()?))
-            .filter(|function| function.is_gpu() || function.is_nic())
+            .filter(|function| function.is_gpu() || function.is_nic() || function.tpu_generation().is_some())
             .collect();
         functions.sort_by_key(|function| function.address);
         Ok(functions)
@@ -163,6 +179,15 @@ mod tests {
     fn nvml_and_sysfs_spell_the_same_address() {
         assert_eq!("00000009:8F:00.0".parse::<Address>().unwrap().to_string(), "0009:8f:00.0");
         assert!("8f:00.0".parse::<Address>().is_err());
+    }
+
+    #[test]
+    fn names_are_found_from_end_to_end_of_the_list() {
+        assert_eq!(
+            (name("15b3----"), name("1ae00042")),
+            (Some("Mellanox Technologies"), Some("Compute Engine Virtual Ethernet [gVNIC]"))
+        );
+        assert!(name("0001----").is_some() && name("ffff----").is_some() && name("15b3ffff").is_none());
     }
 
     #[test]

@@ -13,6 +13,9 @@ pub mod dra {
     pub mod v1 {
         tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
     }
+    pub mod health {
+        tonic::include_proto!("v1alpha1");
+    }
     pub mod v1beta1 {
         tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1beta1");
     }

@@ -10,7 +10,14 @@ gpu:
   computeCapability: [8, 0]
   memoryMiB: 40960
   pciDevice: 0x20b0
-  mig: true
+  mig:
+    - {id: 19, name: 1g.5gb, memoryMiB: 4864, multiprocessors: 14}
+    - {id: 20, name: 1g.5gb+me, memoryMiB: 4864, multiprocessors: 14}
+    - {id: 15, name: 1g.10gb, memoryMiB: 9984, multiprocessors: 14}
+    - {id: 14, name: 2g.10gb, memoryMiB: 9984, multiprocessors: 28}
+    - {id: 9, name: 3g.20gb, memoryMiB: 20096, multiprocessors: 42}
+    - {id: 5, name: 4g.20gb, memoryMiB: 20096, multiprocessors: 56}
+    - {id: 0, name: 7g.40gb, memoryMiB: 40320, multiprocessors: 98}
 nicModels:
   gvnic: {vendor: 0x1ae0, device: 0x0042, driver: gve, mtu: 1460}
 pci:

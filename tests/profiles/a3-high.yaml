@@ -13,7 +13,14 @@ gpu:
   computeCapability: [9, 0]
   memoryMiB: 81559
   pciDevice: 0x2330
-  mig: true
+  mig:
+    - {id: 19, name: 1g.10gb, memoryMiB: 9984, multiprocessors: 16}
+    - {id: 20, name: 1g.10gb+me, memoryMiB: 9984, multiprocessors: 16}
+    - {id: 15, name: 1g.20gb, memoryMiB: 20096, multiprocessors: 26}
+    - {id: 14, name: 2g.20gb, memoryMiB: 20096, multiprocessors: 32}
+    - {id: 9, name: 3g.40gb, memoryMiB: 40448, multiprocessors: 60}
+    - {id: 5, name: 4g.40gb, memoryMiB: 40448, multiprocessors: 64}
+    - {id: 0, name: 7g.80gb, memoryMiB: 81152, multiprocessors: 132}
   addressingMode: HMM
   fabric: {cluster: 0, clique: 0}
 nicModels:

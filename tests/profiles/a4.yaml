@@ -13,7 +13,14 @@ gpu:
   computeCapability: [10, 0]
   memoryMiB: 183359
   pciDevice: 0x2901
-  mig: true
+  mig:
+    - {id: 19, name: 1g.23gb, memoryMiB: 20992, multiprocessors: 18}
+    - {id: 20, name: 1g.23gb+me, memoryMiB: 20992, multiprocessors: 18}
+    - {id: 15, name: 1g.45gb, memoryMiB: 45312, multiprocessors: 30}
+    - {id: 14, name: 2g.45gb, memoryMiB: 45312, multiprocessors: 36}
+    - {id: 9, name: 3g.90gb, memoryMiB: 91136, multiprocessors: 70}
+    - {id: 5, name: 4g.90gb, memoryMiB: 91136, multiprocessors: 72}
+    - {id: 0, name: 7g.180gb, memoryMiB: 182784, multiprocessors: 148}
   addressingMode: HMM
   fabric: {cluster: 0, clique: 0}
 nicModels:

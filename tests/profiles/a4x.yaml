@@ -13,7 +13,14 @@ gpu:
   computeCapability: [10, 0]
   memoryMiB: 189471
   pciDevice: 0x2941
-  mig: true
+  mig:
+    - {id: 19, name: 1g.23gb, memoryMiB: 22528, multiprocessors: 18}
+    - {id: 20, name: 1g.23gb+me, memoryMiB: 22528, multiprocessors: 18}
+    - {id: 15, name: 1g.47gb, memoryMiB: 46848, multiprocessors: 30}
+    - {id: 14, name: 2g.47gb, memoryMiB: 46848, multiprocessors: 36}
+    - {id: 9, name: 3g.93gb, memoryMiB: 94208, multiprocessors: 70}
+    - {id: 5, name: 4g.93gb, memoryMiB: 94208, multiprocessors: 72}
+    - {id: 0, name: 7g.186gb, memoryMiB: 188928, multiprocessors: 152}
   addressingMode: ATS
   fabric: {cluster: 1, clique: 32766}
 nicModels:

@@ -1,16 +1,21 @@
 //! Releases claims that the kubelet has forgotten, as it does when a node is reset and joined again.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use berth_api::claim::devices_in;
 
-use crate::{agent::Agent, claims, node, view::Driver};
+use crate::{agent::Agent, claims, pods, view::Driver};
 
 /// A claim goes only if the API server no longer has it in use here, and the runtime has nothing running on it.
-pub async fn release(agent: &Agent) -> Result<()> {
-    let records = agent.view().records;
-    let gpus_are_accounted_for = agent.gpu_users.any_stray(&node::pods(agent).await?) == Some(false);
-    let gpus =
-        records.gpu_claims.iter().filter(|_| gpus_are_accounted_for).map(|(uid, it)| (Driver::Gpu, uid, &it.name));
+pub async fn release(agent: &Arc<Agent>) -> Result<()> {
+    let records = agent.view().records.clone();
+    let gpus_are_accounted_for = agent.gpu_users.any_stray(&pods::list(agent).await?) == Some(false);
+    let gpus = records
+        .accelerator_claims
+        .iter()
+        .filter(|_| gpus_are_accounted_for)
+        .map(|(uid, it)| (Driver::Gpu, uid, &it.name));
     let nics = records.nic_claims.iter().filter(|(_, it)| !it.is_in_a_pod());
     for (driver, uid, name) in gpus.chain(nics.map(|(uid, it)| (Driver::Nic, uid, &it.name))).collect::<Vec<_>>() {
         let claim = claims::fetch(agent, uid, name).await?;

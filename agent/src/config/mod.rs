@@ -1,5 +1,8 @@
 //! The agent's flags and configuration file.
 
+pub mod layouts;
+pub mod nvidia;
+
 use std::{
     collections::BTreeMap,
     fs,
@@ -7,24 +10,28 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
-use berth_api::names::label_value;
+use anyhow::{Context, Result, anyhow, ensure};
+use berth_api::{
+    names::label_value,
+    quantity::{self, Quantity},
+};
+use berth_layout::MAX_COPIES;
 use clap::Parser;
 use serde::Deserialize;
 
 /// What a ConfigMap can hold.
 const MAX_SIZE: u64 = 1 << 20;
 
-/// Serves a node's GPUs and NICs to its kubelet. RUST_LOG sets what it logs.
+/// Serves a node's accelerators and NICs to its kubelet. RUST_LOG sets what it logs.
 ///
-/// The kubelet and the runtime are given paths under the kubelet's and the hook's folders, so in a container those
+/// The kubelet and the runtime are given paths under the kubelet's, the hook's and the run folders, so in a container those
 /// must be mounted where the host has them.
 #[derive(Parser)]
 #[command(version)]
 pub struct Arguments {
     #[arg(long, env = "NODE_NAME")]
     pub node_name: String,
-    /// A YAML file with the chart's `topology` value.
+    /// A YAML file with the chart's values `topology`, `layouts`, `gpus` and `devicePlugin`.
     #[arg(long)]
     pub config: Option<PathBuf>,
     /// Where the host's / is mounted.
@@ -43,6 +50,9 @@ pub struct Arguments {
     /// Where berth-hook is installed for the runtime. The host must let programs run from there.
     #[arg(long, default_value = "/var/lib/berth/bin")]
     pub hook_dir: PathBuf,
+    /// Holds what a reboot makes void: the folders of MPS daemons, and links to the driver's programs.
+    #[arg(long, default_value = "/var/run/berth")]
+    pub run_dir: PathBuf,
     #[arg(long, default_value = "/var/run/cdi")]
     pub cdi_dir: PathBuf,
     #[arg(long, default_value = "/var/run/nri/nri.sock")]
@@ -50,12 +60,74 @@ pub struct Arguments {
     /// Serves /healthz and /readyz.
     #[arg(long, default_value = "127.0.0.1:9475")]
     pub health_address: SocketAddr,
+    /// Serves /metrics.
+    #[arg(long)]
+    pub metrics_address: Option<SocketAddr>,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Config {
+    pub topology: Topology,
+    pub layouts: layouts::Layouts,
+    pub gpus: Gpus,
+    pub device_plugin: DevicePlugin,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Gpus {
+    pub on_demand: bool,
+    pub shares: Shares,
+    pub health: Health,
+    pub imex_channels: Vec<u32>,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Shares {
+    pub slots: u32,
+    headroom: Quantity,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Health {
+    pub ignored_xids: Vec<u64>,
+    pub recovery_seconds: u64,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Config {
-    pub topology: Topology,
+pub struct DevicePlugin {
+    pub config: nvidia::Files,
+}
+
+impl Default for Gpus {
+    fn default() -> Self {
+        Self { on_demand: true, shares: Shares::default(), health: Health::default(), imex_channels: vec![0] }
+    }
+}
+
+impl Default for Shares {
+    fn default() -> Self {
+        Self { slots: 4, headroom: Quantity::new("memory", 1000 << 30) }
+    }
+}
+
+impl Default for Health {
+    /// These XIDs are the faults of programs, not of cards.
+    fn default() -> Self {
+        Self { ignored_xids: vec![13, 31, 43, 45, 68, 109], recovery_seconds: 60 }
+    }
+}
+
+impl Shares {
+    /// In bytes.
+    pub fn headroom(&self) -> Result<u64> {
+        let text = self.headroom.as_str();
+        quantity::bytes(text).map_err(|error| anyhow!("gpus.shares.headroom: {text:?} {error}"))
+    }
 }
 
 /// Where a node's block and rack are learned.
@@ -98,6 +170,9 @@ impl Config {
                 }
             }
         }
+        config.layouts.check()?;
+        config.gpus.shares.headroom()?;
+        ensure!((1..=MAX_COPIES).contains(&config.gpus.shares.slots), "gpus.shares.slots: write 1 to {MAX_COPIES}");
         Ok(config)
     }
 }
@@ -113,6 +188,28 @@ mod tests {
         let config = Config::parse(&format!("\u{feff}{}", CLEAN.replace('\n', "\r\n"))).unwrap();
         assert_eq!(config.topology.nodes[0].rack.as_deref(), Some("07"));
         assert_eq!(config, Config::parse(CLEAN).unwrap());
+    }
+
+    #[test]
+    fn the_charts_defaults_are_the_agents() {
+        let mut values: serde_json::Value =
+            serde_saphyr::from_str(include_str!("../../../deploy/chart/values.yaml")).unwrap();
+        values.as_object_mut().unwrap().retain(|key, _| ["layouts", "gpus", "devicePlugin"].contains(&key.as_str()));
+        assert_eq!(Config::parse(&values.to_string()).unwrap(), Config::default());
+    }
+
+    #[test]
+    fn a_mistake_in_a_layout_is_named() {
+        for (text, start) in [
+            ("layouts: {auto: []}", "layouts.auto: that layout is built in"),
+            ("layouts: {a: [{}, {shares: 0}]}", "layouts.a[1].shares: write 1 to 1024"),
+            ("layouts: {a: [{shares: 2, mig: {1g.10gb: 1}}]}", "layouts.a[0].shares: a card in MIG mode"),
+            ("layouts: {a: [{shares: 2, via: device-plugin}]}", "layouts.a[0].shares: only DRA"),
+            ("gpus: {shares: {headroom: -1Gi}}", "gpus.shares.headroom: \"-1Gi\" is negative"),
+        ] {
+            let error = Config::parse(text).unwrap_err().to_string();
+            assert!(error.starts_with(start), "{error}");
+        }
     }
 
     #[test]

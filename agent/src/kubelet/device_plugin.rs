@@ -1,91 +1,187 @@
-//! The device plugin for `nvidia.com/gpu`.
+//! The device plugins: one for each resource that a layout has.
 
-use std::{path::Path, sync::Arc};
+use std::{collections::BTreeSet, path::Path, sync::Arc, time::Instant};
 
-use anyhow::{Context, Result, ensure};
-use berth_api::{names::GPU_RESOURCE, report::describe};
+use anyhow::{Context, Result, bail, ensure};
+use berth_api::{names::shorten, report::describe};
+use berth_layout::Part;
 use berth_proto::{
     device_plugin::{
-        AllocateRequest, AllocateResponse, CdiDevice, ContainerResponse, Device, DeviceList, Empty, NumaNode, Options,
-        RegisterRequest, Topology,
+        AllocateRequest, AllocateResponse, CdiDevice, Choice, ContainerRequest, ContainerResponse, Device, DeviceList,
+        Empty, Mount, NumaNode, Options, PreferenceRequest, PreferenceResponse, RegisterRequest, Topology,
         device_plugin_server::{DevicePlugin, DevicePluginServer},
         registration_client::RegistrationClient,
     },
     grpc,
 };
 use futures::{StreamExt, stream::BoxStream};
-use tokio::time::sleep;
+use tokio::{
+    task::{JoinSet, block_in_place},
+    time::sleep,
+};
 use tonic::{Request, Response, Status, async_trait, service::Routes};
 
-use super::{POLL, listen, replaced};
+use super::{
+    POLL, listen,
+    preference::{self, Candidate, Fit},
+    replaced,
+};
 use crate::{
-    agent::{Agent, patiently},
-    cdi,
-    ledger::Interface,
+    accelerator::Accelerator,
+    agent::{Agent, Books, patiently},
+    cdi::{self, Edits},
+    gpus::mps,
+    tpu_env,
     view::View,
 };
 
-const SOCKET: &str = "berth-gpu.sock";
+const OPTIONS: Options = Options { pre_start_required: false, get_preferred_allocation_available: true };
 
+/// Registering puts a resource on the Node for good, so each waits until it has a device.
 pub async fn serve(agent: Arc<Agent>) -> Result<()> {
-    // Registering would put the resource on the Node for good, even with no devices.
-    agent.wait_for(|view| view.offered(Interface::DevicePlugin).next().map(drop)).await;
-    let folder = agent.arguments.kubelet_dir.join("device-plugins");
-    let (socket, kubelet) = (folder.join(SOCKET), folder.join("kubelet.sock"));
+    let (mut started, mut plugins) = (BTreeSet::new(), JoinSet::new());
     loop {
-        let server = grpc::serve(listen(&socket)?, Routes::new(DevicePluginServer::new(Plugin(agent.clone()))));
-        // A kubelet that starts removes every socket in the folder, and forgets its plugins.
-        let (removed, restarted) = (replaced(&socket), replaced(&kubelet));
-        let registered = async {
-            patiently(register(&kubelet)).await?;
-            tracing::info!(resource = GPU_RESOURCE, "registered with the kubelet");
-            tokio::select! { () = removed => (), () = restarted => () }
-            anyhow::Ok(())
-        };
+        let new = agent.wait_for(|view| {
+            let mut resources = on_offer(view).into_iter().filter_map(|(_, offers)| {
+                offers.into_iter().filter_map(|it| it.resource).find(|it| !started.contains(it))
+            });
+            resources.next()
+        });
         tokio::select! {
-            result = server => result?,
-            result = registered => if let Err(error) = result {
-                tracing::warn!(error = describe(&*error), "cannot register the device plugin");
-                sleep(POLL).await;
-            },
+            resource = new => {
+                started.insert(resource.clone());
+                plugins.spawn(Plugin { agent: agent.clone(), resource }.serve());
+            }
+            Some(ended) = plugins.join_next() => ended??,
         }
     }
 }
 
-async fn register(kubelet: &Path) -> Result<()> {
-    let request = RegisterRequest {
-        version: "v1beta1".into(),
-        endpoint: SOCKET.into(),
-        resource_name: GPU_RESOURCE.into(),
-        options: Some(Options::default()),
-    };
-    RegistrationClient::new(grpc::connect(kubelet).await?).register(request).await?;
-    Ok(())
+fn on_offer(view: &View) -> Vec<(Accelerator<'_>, Vec<berth_layout::Offer>)> {
+    let plugged =
+        view.accelerators().into_iter().filter(|it| it.layout().is_some_and(|layout| layout.plugin.is_some()));
+    plugged
+        .map(|accelerator| (accelerator.on_offer(), accelerator))
+        .map(|(offers, accelerator)| (accelerator, offers))
+        .collect()
 }
 
-fn devices(view: &View) -> DeviceList {
-    let devices = view.offered(Interface::DevicePlugin).map(|gpu| {
-        let node = view.function(gpu.address).and_then(|function| function.numa_node);
-        let topology = node.map(|id| Topology { nodes: vec![NumaNode { id: id.into() }] });
-        Device { id: gpu.uuid.clone(), health: "Healthy".into(), topology }
-    });
-    DeviceList { devices: devices.collect() }
+#[derive(Clone)]
+struct Plugin {
+    agent: Arc<Agent>,
+    resource: String,
 }
-
-struct Plugin(Arc<Agent>);
 
 impl Plugin {
-    /// A GPU that is withdrawn is still given, as a refusal fails the pod for good. Its handover is put off.
-    async fn give(&self, gpus: Vec<&String>) -> Result<()> {
-        let mut books = self.0.books().await;
-        for gpu in gpus {
-            ensure!(
-                books.records().interfaces.get(gpu) == Some(&Interface::DevicePlugin),
-                "{gpu} has been handed to DRA"
-            );
-            books.allocated.insert(gpu.clone());
+    async fn serve(self) -> Result<()> {
+        let folder = self.agent.arguments.kubelet_dir.join("device-plugins");
+        let name = format!("berth-{}.sock", shorten(self.resource.rsplit('/').next().unwrap_or_default(), 32));
+        let (socket, kubelet) = (folder.join(&name), folder.join("kubelet.sock"));
+        loop {
+            let server = grpc::serve(listen(&socket)?, Routes::new(DevicePluginServer::new(self.clone())));
+            // A kubelet that starts removes every socket in the folder, and forgets its plugins.
+            let (removed, restarted) = (replaced(&socket), replaced(&kubelet));
+            let registered = async {
+                patiently(self.register(&kubelet, &name)).await?;
+                tracing::info!(self.resource, "registered with the kubelet");
+                tokio::select! { () = removed => (), () = restarted => () }
+                anyhow::Ok(())
+            };
+            tokio::select! {
+                result = server => result?,
+                result = registered => if let Err(error) = result {
+                    tracing::warn!(self.resource, error = describe(&*error), "cannot register the device plugin");
+                    sleep(POLL).await;
+                },
+            }
         }
-        self.0.cdi.write_gpus(&self.0.view().gpus.context("the GPUs have not been discovered")?)
+    }
+
+    async fn register(&self, kubelet: &Path, socket: &str) -> Result<()> {
+        let (endpoint, resource_name) = (socket.into(), self.resource.clone());
+        let request = RegisterRequest { version: "v1beta1".into(), endpoint, resource_name, options: Some(OPTIONS) };
+        RegistrationClient::new(grpc::connect(kubelet).await?).register(request).await?;
+        Ok(())
+    }
+
+    fn devices(&self, view: &View) -> DeviceList {
+        let mut devices = Vec::new();
+        for (accelerator, offers) in on_offer(view) {
+            let node = view.function(accelerator.address).and_then(|function| function.numa_node);
+            let topology = node.map(|id| Topology { nodes: vec![NumaNode { id: id.into() }] });
+            let is_claimed = view.records.holdings(&accelerator.id).next().is_some();
+            for offer in offers.iter().filter(|offer| offer.resource.as_ref() == Some(&self.resource)) {
+                let health = if accelerator.is_usable(offer) && !is_claimed { "Healthy" } else { "Unhealthy" };
+                devices.extend(accelerator.name_of(offer).map(|id| Device {
+                    id,
+                    health: health.into(),
+                    topology: topology.clone(),
+                }));
+            }
+        }
+        DeviceList { devices }
+    }
+
+    /// A device that is withdrawn is still given, as a refusal fails the pod for good. Its handover is put off.
+    fn give(&self, books: &mut Books, ids: &[String]) -> Result<ContainerResponse> {
+        let view = self.agent.view();
+        let (all, mut names) = (view.accelerators(), BTreeSet::new());
+        let mut edits = Edits { env: tpu_env::of(&view, ids.len()), mounts: Vec::new() };
+        for id in ids {
+            let found = crate::accelerator::find(&all, Some(&self.resource), id);
+            let (accelerator, offer) =
+                found.with_context(|| format!("{id} is no longer offered as {}", self.resource))?;
+            if let Some((claim, _)) = view.records.holdings(&accelerator.id).next() {
+                bail!("{id} is held by ResourceClaim {}", claim.name);
+            }
+            let replicas =
+                accelerator.layout().into_iter().flat_map(|it| &it.plugin).flat_map(|it| it.replicas.values());
+            let one_only =
+                offer.replica.is_some() && replicas.into_iter().any(|it| it.resource == self.resource && it.one_only);
+            ensure!(
+                ids.len() == 1 || !one_only,
+                "a container may have one {}, not {}; lower its limit",
+                self.resource,
+                ids.len()
+            );
+            if let Some(daemon) = mps::of_replicas(&accelerator.id, &offer) {
+                edits = mps::edits(&self.agent, &daemon);
+            }
+            names.extend(accelerator.uuid(offer.part).map(|uuid| cdi::accelerator_id(accelerator.model.kind, uuid)));
+            books.allocated.insert(accelerator.unit(&offer));
+        }
+        let mount = |(from, to): (std::path::PathBuf, &str)| Mount {
+            container_path: to.into(),
+            host_path: from.display().to_string(),
+        };
+        Ok(ContainerResponse {
+            envs: edits.env.into_iter().collect(),
+            mounts: edits.mounts.into_iter().map(mount).collect(),
+            cdi_devices: names.into_iter().map(|name| CdiDevice { name }).collect(),
+        })
+    }
+
+    fn prefer(&self, view: &View, choice: &Choice) -> Vec<String> {
+        let file = view.node.as_ref().and_then(|node| self.agent.config.device_plugin.config.pick(&node.labels).ok());
+        let asked = BTreeSet::from_iter(choice.available.iter().chain(&choice.must_include));
+        let (all, mut ids, mut free) = (view.accelerators(), Vec::new(), Vec::new());
+        for accelerator in &all {
+            for offer in accelerator.offers().iter().filter(|offer| offer.resource.as_ref() == Some(&self.resource)) {
+                let Some(id) = accelerator.name_of(offer).filter(|id| asked.contains(id)) else { continue };
+                let fit = match (offer.part, offer.replica) {
+                    (Part::Whole, None) => Fit::Whole,
+                    (_, Some(_)) if file.is_none_or(|file| !file.packed) => Fit::Spread,
+                    _ => Fit::Packed,
+                };
+                let (card, nvlink_peers) =
+                    (accelerator.address, accelerator.gpu().map_or(&[][..], |gpu| &gpu.nvlink_peers));
+                free.push(Candidate { card, function: view.function(card), nvlink_peers, fit });
+                ids.push(id);
+            }
+        }
+        let required = Vec::from_iter((0..ids.len()).filter(|index| choice.must_include.contains(&ids[*index])));
+        let chosen = preference::choose(&free, &required, choice.size.try_into().unwrap_or(0));
+        chosen.into_iter().map(|index| ids[index].clone()).collect()
     }
 }
 
@@ -94,24 +190,38 @@ impl DevicePlugin for Plugin {
     type ListAndWatchStream = BoxStream<'static, Result<DeviceList, Status>>;
 
     async fn get_device_plugin_options(&self, _: Request<Empty>) -> Result<Response<Options>, Status> {
-        Ok(Response::new(Options::default()))
+        Ok(Response::new(OPTIONS))
     }
 
     async fn list_and_watch(&self, _: Request<Empty>) -> Result<Response<Self::ListAndWatchStream>, Status> {
-        let lists = futures::stream::unfold((self.0.views(), None), async |(mut views, sent)| {
-            let list = devices(&*views.wait_for(|view| sent != Some(devices(view))).await.ok()?);
-            Some((Ok(list.clone()), (views, Some(list))))
+        let lists = futures::stream::unfold((self.clone(), None), async |(plugin, sent)| {
+            let list = plugin
+                .agent
+                .wait_for(|view| Some(plugin.devices(view)).filter(|list| Some(list) != sent.as_ref()))
+                .await;
+            Some((Ok(list.clone()), (plugin, Some(list))))
         });
         Ok(Response::new(lists.boxed()))
     }
 
+    async fn get_preferred_allocation(
+        &self,
+        request: Request<PreferenceRequest>,
+    ) -> Result<Response<PreferenceResponse>, Status> {
+        let (view, choices) = (self.agent.view(), request.into_inner().container_requests);
+        let responses = choices.iter().map(|choice| ContainerRequest { ids: self.prefer(&view, choice) });
+        Ok(Response::new(PreferenceResponse { container_responses: responses.collect() }))
+    }
+
     async fn allocate(&self, request: Request<AllocateRequest>) -> Result<Response<AllocateResponse>, Status> {
-        let containers = request.into_inner().container_requests;
-        let gpus = containers.iter().flat_map(|container| &container.ids).collect();
-        self.give(gpus).await.map_err(|error| Status::failed_precondition(describe(&*error)))?;
-        let responses = containers.iter().map(|container| ContainerResponse {
-            cdi_devices: container.ids.iter().map(|uuid| CdiDevice { name: cdi::gpu_id(uuid) }).collect(),
+        let (began, mut books) = (Instant::now(), self.agent.books().await);
+        let given = block_in_place(|| {
+            self.agent.cdi.write_accelerators(|| self.agent.view())?;
+            request.get_ref().container_requests.iter().map(|it| self.give(&mut books, &it.ids)).collect::<Result<_>>()
         });
-        Ok(Response::new(AllocateResponse { container_responses: responses.collect() }))
+        self.agent.plugin_used.notify_one();
+        self.agent.metrics.count_call("device-plugin", "allocate", began.elapsed(), given.is_ok());
+        let container_responses = given.map_err(|error| Status::failed_precondition(describe(&*error)))?;
+        Ok(Response::new(AllocateResponse { container_responses }))
     }
 }

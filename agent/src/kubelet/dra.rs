@@ -2,12 +2,17 @@
 //!
 //! A kubelet that restarts finds the registration socket by itself.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use berth_api::report::describe;
 use berth_proto::{
     dra::{
+        health::dra_resource_health_server::DraResourceHealthServer,
         v1::{self, Claims, PrepareResponse, Prepared, UnprepareResponse, Unprepared},
         v1beta1,
     },
@@ -19,7 +24,7 @@ use berth_proto::{
 };
 use tonic::{Request, Response, Status, async_trait, service::Routes};
 
-use super::{listen, replaced};
+use super::{dra_health::Reporter, listen, replaced};
 use crate::{agent::Agent, claims, probes::Milestone, view::Driver};
 
 #[derive(Clone)]
@@ -30,13 +35,18 @@ struct Plugin {
 }
 
 pub async fn serve(agent: Arc<Agent>, driver: Driver) -> Result<()> {
+    // Where there is no chip, the name is left to whoever else wants it.
+    if driver == Driver::Tpu {
+        agent.wait_for(|view| view.machine.as_ref()?.tpus.first().map(drop)).await;
+    }
     let (kubelet, name) = (&agent.arguments.kubelet_dir, driver.name());
     let (endpoint, registry) =
         (kubelet.join(format!("plugins/{name}/dra.sock")), kubelet.join(format!("plugins_registry/{name}-reg.sock")));
     let plugin = Plugin { agent, driver, endpoint: endpoint.clone() };
     loop {
         let dra = Routes::new(v1::dra_plugin_server::DraPluginServer::new(plugin.clone()))
-            .add_service(v1beta1::dra_plugin_server::DraPluginServer::new(plugin.clone()));
+            .add_service(v1beta1::dra_plugin_server::DraPluginServer::new(plugin.clone()))
+            .add_service(DraResourceHealthServer::new(Reporter { agent: plugin.agent.clone(), driver }));
         let dra = grpc::serve(listen(&endpoint)?, dra);
         let registration = grpc::serve(listen(&registry)?, Routes::new(RegistrationServer::new(plugin.clone())));
         tokio::select! {
@@ -53,11 +63,16 @@ pub async fn serve(agent: Arc<Agent>, driver: Driver) -> Result<()> {
 #[async_trait]
 impl Registration for Plugin {
     async fn get_info(&self, _: Request<Empty>) -> Result<Response<PluginInfo>, Status> {
+        let health = (self.driver != Driver::Nic).then_some("v1alpha1.DRAResourceHealth");
         Ok(Response::new(PluginInfo {
             r#type: "DRAPlugin".into(),
             name: self.driver.name().into(),
             endpoint: self.endpoint.display().to_string(),
-            supported_versions: vec!["v1.DRAPlugin".into(), "v1beta1.DRAPlugin".into()],
+            supported_versions: ["v1.DRAPlugin", "v1beta1.DRAPlugin"]
+                .into_iter()
+                .chain(health)
+                .map(String::from)
+                .collect(),
         }))
     }
 
@@ -78,8 +93,8 @@ impl v1::dra_plugin_server::DraPlugin for Plugin {
     async fn node_prepare_resources(&self, request: Request<Claims>) -> Result<Response<PrepareResponse>, Status> {
         let mut response = PrepareResponse::default();
         for claim in request.into_inner().claims {
-            let result = claims::prepare(&self.agent, self.driver, &claim).await;
-            let error = self.outcome("prepare", &claim, &result);
+            let (began, result) = (Instant::now(), claims::prepare(&self.agent, self.driver, &claim).await);
+            let error = self.outcome("prepare", began, &claim, &result);
             response.claims.insert(claim.uid, Prepared { devices: result.unwrap_or_default(), error });
         }
         Ok(Response::new(response))
@@ -88,8 +103,8 @@ impl v1::dra_plugin_server::DraPlugin for Plugin {
     async fn node_unprepare_resources(&self, request: Request<Claims>) -> Result<Response<UnprepareResponse>, Status> {
         let mut response = UnprepareResponse::default();
         for claim in request.into_inner().claims {
-            let error =
-                self.outcome("unprepare", &claim, &claims::unprepare(&self.agent, self.driver, &claim.uid).await);
+            let (began, result) = (Instant::now(), claims::unprepare(&self.agent, self.driver, &claim.uid).await);
+            let error = self.outcome("unprepare", began, &claim, &result);
             response.claims.insert(claim.uid, Unprepared { error });
         }
         Ok(Response::new(response))
@@ -108,8 +123,9 @@ impl v1beta1::dra_plugin_server::DraPlugin for Plugin {
 }
 
 impl Plugin {
-    /// Logs how a call went, and gives the text that the kubelet puts in the pod's Event; empty for a success.
-    fn outcome<T>(&self, call: &str, claim: &v1::Claim, result: &Result<T>) -> String {
+    /// Logs and counts how a call went, and gives the text that the kubelet puts in the pod's Event; empty for a success.
+    fn outcome<T>(&self, call: &'static str, began: Instant, claim: &v1::Claim, result: &Result<T>) -> String {
+        self.agent.metrics.count_call(self.driver.name(), call, began.elapsed(), result.is_ok());
         let (driver, claim) = (self.driver.name(), format!("{}/{}", claim.namespace, claim.name));
         let error = result.as_ref().err().map(|error| format!("ResourceClaim {claim}: {}", describe(&**error)));
         match &error {

@@ -2,13 +2,20 @@
 
 pub mod device_plugin;
 pub mod dra;
+mod dra_health;
 pub mod pod_resources;
+mod preference;
 
-use std::{fs, os::unix::fs::MetadataExt, path::Path, time::Duration};
+use std::{path::Path, sync::LazyLock, time::Duration};
 
 use anyhow::{Context, Result};
 use berth_proto::grpc;
-use tokio::{net::UnixListener, time::sleep};
+use tokio::{
+    net::UnixListener,
+    time::{Instant, sleep_until},
+};
+
+use crate::files;
 
 const POLL: Duration = Duration::from_secs(1);
 
@@ -18,11 +25,12 @@ fn listen(socket: &Path) -> Result<UnixListener> {
 
 /// Ends when the file that is at `path` now has been removed or replaced.
 fn replaced(path: &Path) -> impl Future<Output = ()> {
-    let identity = || fs::metadata(&*path).ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()));
-    let first = identity();
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let first = files::identity(path);
     async move {
-        while first.is_some() && identity() == first {
-            sleep(POLL).await;
+        while first.is_some() && files::identity(path) == first {
+            // On the second, so that one wake-up serves every socket.
+            sleep_until(*START + Duration::from_secs(START.elapsed().as_secs()) + POLL).await;
         }
     }
 }

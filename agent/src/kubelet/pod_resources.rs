@@ -1,57 +1,96 @@
-//! Which of the device plugin's GPUs are in use. The kubelet never tells a plugin, so it is asked.
+//! Which pod has which device. The kubelet never tells a device plugin, so it is asked.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
-use berth_api::{names::GPU_RESOURCE, quantity};
+use berth_api::report::describe;
+use berth_layout::TPU_RESOURCE;
 use berth_proto::{
     grpc,
-    pod_resources::{self, ListRequest, pod_resources_lister_client::PodResourcesListerClient},
+    pod_resources::{ListRequest, Pod as Listed, pod_resources_lister_client::PodResourcesListerClient},
 };
-use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
+use tokio::time::sleep;
 
 use crate::{
+    accelerator,
     agent::{Agent, patiently},
-    node,
+    pods::Pod,
+    view::{Unit, View},
 };
 
-/// `None` if any GPU might be.
-pub async fn gpus_in_use(agent: &Agent) -> Result<Option<BTreeSet<String>>> {
-    let bound = node::pods(agent).await?;
-    if agent.gpu_users.any_stray(&bound) == Some(true) {
-        return Ok(None);
-    }
+/// While any of the device plugin's devices is in use.
+const POLL: Duration = Duration::from_secs(3);
+/// The kubelet lists a pod shortly after it has been given its devices.
+const ADMISSION_TIME: Duration = Duration::from_millis(500);
+
+pub async fn list(agent: &Agent) -> Result<Vec<Listed>> {
     let socket = agent.arguments.kubelet_dir.join("pod-resources/kubelet.sock");
     let list =
         async { anyhow::Ok(PodResourcesListerClient::new(grpc::connect(&socket).await?).list(ListRequest {}).await?) };
-    let known = patiently(list).await.with_context(|| format!("asking the kubelet at {}", socket.display()))?;
-    Ok(account(&bound, &known.into_inner().pods))
+    Ok(patiently(list).await.with_context(|| format!("asking the kubelet at {}", socket.display()))?.into_inner().pods)
 }
 
-/// The kubelet's list lacks a pod that it has yet to admit, and all of them just after it starts. So it is believed
-/// only if it has every pod that the API server says wants a GPU here. It leaves out the devices of init
-/// containers, which go on to the other containers unless those ask for fewer.
-fn account(bound: &[Pod], known: &[pod_resources::Pod]) -> Option<BTreeSet<String>> {
-    let gpus_of = |pod: &pod_resources::Pod| -> BTreeSet<String> {
-        let devices = pod.containers.iter().flat_map(|container| &container.devices);
-        devices.filter(|it| it.resource_name == GPU_RESOURCE).flat_map(|it| it.device_ids.clone()).collect()
-    };
-    let accounted = |pod: &Pod| {
-        let listed =
-            known.iter().find(|it| it.name == pod.name_any() && Some(&it.namespace) == pod.metadata.namespace.as_ref());
-        listed.map_or(0, |it| gpus_of(it).len() as u128) >= largest_limit(pod)
-    };
-    bound.iter().all(accounted).then(|| known.iter().flat_map(gpus_of).collect())
+/// Keeps the view's `plugin_use`.
+pub async fn follow(agent: Arc<Agent>) -> Result<()> {
+    let has_plugin = |view: &View| view.records.accelerators.values().any(|record| record.layout.plugin.is_some());
+    agent.wait_for(|view| (view.adopted && has_plugin(view)).then_some(())).await;
+    // A kubelet that has just started lists nothing, so an empty list is asked for again.
+    let mut doubts = 1;
+    loop {
+        match list(&agent).await {
+            Ok(listed) => {
+                agent.edit_view(|view| view.plugin_use = in_use(view, &listed));
+                doubts = if agent.view().plugin_use.is_empty() { doubts - 1 } else { 3 };
+            }
+            Err(error) => tracing::warn!(error = describe(&*error), "cannot learn which devices are in use"),
+        }
+        tokio::select! {
+            () = sleep(POLL), if doubts > 0 => {}
+            () = agent.plugin_used.notified() => {
+                sleep(ADMISSION_TIME).await;
+                doubts = 3;
+            }
+        }
+    }
 }
 
-/// The most GPUs that any one of a pod's containers has from the device plugin.
-fn largest_limit(pod: &Pod) -> u128 {
-    let by_dra = pod.status.as_ref().is_some_and(|status| status.extended_resource_claim_status.is_some());
-    let containers =
-        pod.spec.iter().flat_map(|spec| spec.containers.iter().chain(spec.init_containers.iter().flatten()));
-    let limits = containers.filter_map(|container| container.resources.as_ref()?.limits.as_ref()?.get(GPU_RESOURCE));
-    limits.filter(|_| !by_dra).filter_map(|limit| quantity::parse(&limit.0).ok()).max().unwrap_or(0) / 1000
+/// The resource and id of each accelerator that a pod has from a device plugin, Berth's or another.
+pub fn devices(pod: &Listed) -> BTreeSet<(&str, &str)> {
+    let all = pod.containers.iter().flat_map(|container| &container.devices).filter(|it| is_ours(&it.resource_name));
+    all.flat_map(|it| it.device_ids.iter().map(|id| (it.resource_name.as_str(), id.as_str()))).collect()
+}
+
+/// With the `NAMESPACE/NAME` of the pod.
+pub fn in_use(view: &View, listed: &[Listed]) -> BTreeMap<Unit, String> {
+    let (all, mut units) = (view.accelerators(), BTreeMap::new());
+    for pod in listed {
+        let found = devices(pod).into_iter().filter_map(|(resource, id)| accelerator::find(&all, Some(resource), id));
+        units.extend(found.map(|(it, offer)| (it.unit(&offer), format!("{}/{}", pod.namespace, pod.name))));
+    }
+    units
+}
+
+/// A pod that may have devices which the kubelet does not list.
+///
+/// The list lacks a pod that has yet to be admitted, and all of them just after the kubelet starts. It leaves out
+/// the devices of init containers, which go on to the other containers unless those ask for fewer.
+pub fn unaccounted<'a>(bound: &'a [Pod], listed: &[Listed]) -> Option<&'a Pod> {
+    bound.iter().find(|pod| {
+        let entry = listed.iter().find(|it| it.name == pod.metadata.name && it.namespace == pod.metadata.namespace);
+        let has = entry.map(devices).unwrap_or_default();
+        let lacks =
+            |(resource, limit): (&str, u128)| (has.iter().filter(|it| it.0 == resource).count() as u128) < limit;
+        pod.largest_limits().into_iter().filter(|(resource, _)| is_ours(resource)).any(lacks)
+    })
+}
+
+/// NVIDIA's NICs and passed-through devices have names under `nvidia.com` too, but the kubelet lists those as well.
+fn is_ours(resource: &str) -> bool {
+    resource.starts_with("nvidia.com/") || resource == TPU_RESOURCE
 }
 
 #[cfg(test)]
@@ -61,23 +100,22 @@ mod tests {
 
     use super::*;
 
-    fn in_use(init: u8, main: u8, listed: &[&str]) -> Option<Vec<String>> {
-        let containers = |gpus| json!([{ "resources": { "limits": { GPU_RESOURCE: gpus } } }]);
+    fn is_believed(init: u8, main: u8, ids: &[&str]) -> bool {
+        const RESOURCE: &str = "nvidia.com/mig-1g.10gb";
+        let containers =
+            |count: u8| json!([{ "resources": { "limits": { RESOURCE: count.to_string(), "cpu": "9" } } }]);
         let spec = json!({ "initContainers": containers(init), "containers": containers(main) });
         let pod =
             serde_json::from_value(json!({ "metadata": { "namespace": "n", "name": "p" }, "spec": spec })).unwrap();
-        let device_ids = listed.iter().map(|id| id.to_string()).collect();
-        let container =
-            Container { name: "c".into(), devices: vec![Devices { resource_name: GPU_RESOURCE.into(), device_ids }] };
-        let known = pod_resources::Pod { namespace: "n".into(), name: "p".into(), containers: vec![container] };
-        account(&[pod], &[known]).map(Vec::from_iter)
+        let devices =
+            vec![Devices { resource_name: RESOURCE.into(), device_ids: ids.iter().map(|id| id.to_string()).collect() }];
+        let containers = vec![Container { devices, ..Container::default() }];
+        unaccounted(&[pod], &[Listed { namespace: "n".into(), name: "p".into(), containers }]).is_none()
     }
 
     #[test]
     fn the_kubelet_is_believed_only_when_it_accounts_for_every_pod() {
-        assert_eq!(in_use(0, 1, &["GPU-3"]), Some(vec!["GPU-3".into()]));
-        assert_eq!(in_use(0, 0, &[]), Some(Vec::new()));
-        assert_eq!(in_use(0, 1, &[]), None);
-        assert_eq!(in_use(2, 1, &["GPU-3"]), None);
+        assert!(is_believed(0, 1, &["MIG-3"]) && is_believed(0, 0, &[]));
+        assert!(!is_believed(0, 1, &[]) && !is_believed(2, 1, &["MIG-3"]));
     }
 }

@@ -1,132 +1,286 @@
-//! Hands idle GPUs between DRA and the device plugin, as the node's layout label asks.
+//! Takes accelerators from the layout in force to the one that is wanted, never under a pod.
 //!
-//! The scheduler and the kubelet give out a GPU before the agent hears of it. So a GPU is first withdrawn, then
-//! confirmed idle once decisions in flight have had time to show, and only then offered on the other side. Should
-//! one arrive later still, the ledger refuses it.
+//! The scheduler and the kubelet give out a device before the agent hears of it. So the devices that the new layout
+//! lacks are first withdrawn, then confirmed idle once decisions in flight have had time to show, and only then does
+//! the layout change. Should one arrive later still, the ledger refuses it. Devices that both layouts have are not
+//! touched, and may be in use.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use berth_api::{
     claim::{devices_in, takes},
-    names::{GPU_DRIVER, LAYOUT_LABEL},
+    device,
+    events::Severity,
     report::describe,
 };
-use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceSlice};
-use kube::{Api, api::ListParams};
-use tokio::time::sleep;
+use berth_layout::{Cut, Layout, Offer, Part};
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use kube::{Api, ResourceExt, api::ListParams};
+use serde_json::json;
+use tokio::time::{Instant, sleep, timeout};
 
+use super::wanted;
 use crate::{
+    accelerator::Accelerator,
     agent::{Agent, patiently},
+    claims::orphans,
     kubelet::pod_resources,
-    ledger::Interface,
-    publish::slices,
-    view::{Driver, Node, View, gpu_name},
+    ledger::Record,
+    node, pods,
+    view::{Unit, View},
 };
 
+/// For the scheduler's decisions to reach the API server.
 const SETTLE: Duration = Duration::from_secs(2);
-/// Between looks at a GPU that is in use.
-const POLL: Duration = Duration::from_secs(1);
+/// For the scheduler to see that the Node has less.
+const NOTICE: Duration = Duration::from_millis(500);
+/// Between tries while the API server must be asked, and between looks for claims that the kubelet has forgotten.
+const RETRY: Duration = Duration::from_secs(4);
+const ORPHANS: Duration = Duration::from_secs(60);
 
-type Uuids = BTreeSet<String>;
+struct Change<'a> {
+    accelerator: Accelerator<'a>,
+    to: Layout,
+    staying: BTreeSet<Offer>,
+    leaving: Vec<Offer>,
+}
 
-pub fn wanted(node: &Node) -> Result<Interface, String> {
-    match node.labels.get(LAYOUT_LABEL).map(String::as_str) {
-        None | Some("auto") => Ok(Interface::Dra),
-        Some("device-plugin") => Ok(Interface::DevicePlugin),
-        Some(other) => Err(format!("the label {LAYOUT_LABEL} is {other:?}; set it to auto or device-plugin")),
-    }
+/// What is known of use, beyond the ledger.
+#[derive(Default)]
+struct Use {
+    by_plugin: BTreeMap<Unit, String>,
+    /// Why any of the device plugin's devices may be in use.
+    doubt: Option<String>,
+    /// The claim that the scheduler has given each device to, by the device's name.
+    allocated: BTreeMap<String, String>,
 }
 
 pub async fn follow(agent: Arc<Agent>) -> Result<()> {
-    let mut views = agent.views();
+    let (mut views, mut swept) = (agent.views(), Instant::now());
     loop {
-        views.mark_unchanged();
-        let wanted = wanted(&agent.node().await);
-        agent.report("UnknownLayout", wanted.clone().err()).await;
-        match wanted.ok().filter(|to| !leaving(&agent.view(), *to).is_empty()) {
-            Some(to) => {
-                let trouble = hand_over(&agent, to).await.err().map(|error| describe(&*error));
-                agent.report("LayoutBlocked", trouble).await;
-                sleep(POLL).await;
+        let view = views.borrow_and_update().clone();
+        let (changes, known) = (changes(&agent, &view), Use { by_plugin: view.plugin_use.clone(), ..Use::default() });
+        if changes.iter().all(|change| change.blocker(&known).is_some())
+            && view.withdrawn == to_withdraw(&changes, &known)
+        {
+            // Nothing can be done until a holder lets go, which the view will show.
+            agent.edit_view(|view| view.blockers = blockers(&changes, &known));
+            agent.report("LayoutBlocked", None).await;
+            tokio::select! {
+                changed = views.changed() => changed?,
+                () = tokio::time::sleep_until(swept + ORPHANS), if !changes.is_empty() => {
+                    swept = Instant::now();
+                    let _ = orphans::release(&agent).await;
+                }
             }
-            None => {
-                agent.edit_view(|view| view.withdrawn.clear());
-                views.changed().await?;
-            }
+            continue;
+        }
+        let done = attempt(&agent, &changes).await;
+        agent.report("LayoutBlocked", done.as_ref().err().map(|error| describe(&**error))).await;
+        if !matches!(done, Ok(true)) {
+            sleep(RETRY).await;
         }
     }
 }
 
-fn leaving(view: &View, to: Interface) -> Uuids {
-    view.cards().filter(|gpu| view.records.interfaces.get(&gpu.uuid) != Some(&to)).map(|gpu| gpu.uuid.clone()).collect()
+fn changes<'a>(agent: &Agent, view: &'a View) -> Vec<Change<'a>> {
+    let change = |accelerator: Accelerator<'a>| {
+        let from = accelerator.layout().filter(|_| view.adopted)?;
+        let to = Some(wanted(&agent.config, &accelerator).ok()?.layout).filter(|to| to != from)?;
+        let staying = BTreeSet::from_iter(to.offers(&accelerator.model));
+        let leaving = accelerator.offers().into_iter().filter(|offer| !staying.contains(offer)).collect();
+        Some(Change { accelerator, to, staying, leaving })
+    };
+    view.accelerators().into_iter().filter_map(change).collect()
 }
 
-async fn hand_over(agent: &Agent, to: Interface) -> Result<()> {
-    agent.books().await.allocated.clear();
-    // A GPU in use stays on offer: a kubelet that restarts fails the pods whose devices it is not shown.
-    let idle = unused(agent, to, leaving(&agent.view(), to)).await?;
-    agent.edit_view(|view| view.withdrawn.clone_from(&idle));
-    if idle.is_empty() || to == Interface::DevicePlugin && !without(agent, &idle, &in_slices(agent).await?).eq(&idle) {
-        return Ok(());
+impl Change<'_> {
+    fn user(&self, offer: &Offer, known: &Use) -> Option<String> {
+        let Accelerator { view, id, .. } = &self.accelerator;
+        if offer.resource.is_some() {
+            return known
+                .by_plugin
+                .get(&self.accelerator.unit(offer))
+                .map(|pod| format!("pod {pod}"))
+                .or(known.doubt.clone());
+        }
+        let holder =
+            view.records.holdings(id).find(|(_, holding)| holding.part == offer.part).map(|(claim, _)| &claim.name);
+        let claim = holder.or_else(|| known.allocated.get(&self.accelerator.device_name(offer.part)))?;
+        Some(format!("ResourceClaim {claim}"))
     }
 
-    sleep(SETTLE).await;
-    let mut idle = unused(agent, to, idle).await?;
-    if to == Interface::DevicePlugin {
-        idle = without(agent, &idle, &in_allocations(agent).await?);
+    fn blocker(&self, known: &Use) -> Option<String> {
+        // An adopted claim can hold what neither layout has.
+        let mut holdings = self.accelerator.view.records.holdings(&self.accelerator.id);
+        let stranded = holdings.find(|(_, holding)| !self.staying.contains(&Offer::by_dra(holding.part)));
+        let stranded = stranded.map(|(claim, _)| format!("ResourceClaim {}", claim.name));
+        stranded.or_else(|| self.leaving.iter().find_map(|offer| self.user(offer, known)))
+    }
+}
+
+fn blockers(changes: &[Change<'_>], known: &Use) -> BTreeMap<String, String> {
+    let blocker = |it: &Change<'_>| Some((it.accelerator.id.clone(), format!("waiting for {}", it.blocker(known)?)));
+    changes.iter().filter_map(blocker).collect()
+}
+
+/// A device in use stays on offer: a kubelet that restarts fails the pods whose devices it is not shown, and the
+/// scheduler counts only the counters that it sees. A pool by itself does not, or it would never drain.
+fn to_withdraw(changes: &[Change<'_>], known: &Use) -> BTreeSet<Unit> {
+    let mut units = BTreeSet::new();
+    for change in changes {
+        let is_pool = change.accelerator.layout().is_some_and(|layout| matches!(layout.cut, Cut::Pool { .. }));
+        let idle = change.leaving.iter().filter(|offer| is_pool || change.user(offer, known).is_none());
+        units.extend(idle.map(|offer| change.accelerator.unit(offer)));
+    }
+    units
+}
+
+/// Returns whether all was done that the view had shown could be.
+async fn attempt(agent: &Arc<Agent>, planned: &[Change<'_>]) -> Result<bool> {
+    let leaves =
+        |by_plugin| planned.iter().flat_map(|it| &it.leaving).any(|offer| offer.resource.is_some() == by_plugin);
+    agent.books().await.allocated.clear();
+    let mut known = ask_kubelet(agent, leaves(true)).await?;
+    let mut withdrawn = to_withdraw(planned, &known);
+    if lower_allocatable(agent, &withdrawn).await? {
+        sleep(NOTICE).await;
+        known = ask_kubelet(agent, true).await?;
+        withdrawn = &withdrawn & &to_withdraw(planned, &known);
+    }
+    agent.edit_view(|view| (view.withdrawn, view.blockers) = (withdrawn.clone(), blockers(planned, &known)));
+    let is_ready = |change: &&Change<'_>| {
+        change.blocker(&known).is_none()
+            && change.leaving.iter().all(|it| withdrawn.contains(&change.accelerator.unit(it)))
+    };
+    let ready = Vec::from_iter(planned.iter().filter(is_ready));
+    if ready.is_empty() {
+        return Ok(known.doubt.is_none());
+    }
+
+    if leaves(true) || leaves(false) {
+        await_unpublished(agent, &ready).await?;
+        sleep(SETTLE).await;
+        known = ask_kubelet(agent, leaves(true)).await?;
+    }
+    if leaves(false) {
+        known.allocated = allocations(agent).await?;
     }
     let mut books = agent.books().await;
-    idle.retain(|gpu| !books.allocated.contains(gpu) && !books.records().is_claimed(gpu));
-    if !idle.is_empty() && wanted(&agent.node().await) == Ok(to) {
-        books.update(|records| {
-            records.interfaces.extend(idle.iter().map(|gpu| (gpu.clone(), to)));
-            Ok(())
-        })?;
-        agent.edit_view(|view| view.withdrawn.retain(|gpu| !idle.contains(gpu)));
-        tracing::info!(gpus = idle.len(), ?to, "handed over");
+    known.by_plugin.extend(books.allocated.iter().map(|unit| (unit.clone(), "that is starting".into())));
+    let view = agent.view();
+    let now = changes(agent, &view);
+    let is_confirmed = |change: &&Change<'_>| {
+        ready.iter().any(|it| it.accelerator.id == change.accelerator.id && it.to == change.to)
+            && change.blocker(&known).is_none()
+    };
+    let confirmed = Vec::from_iter(now.iter().filter(is_confirmed));
+    books.update(|records| {
+        for change in &confirmed {
+            records.accelerators.entry(change.accelerator.id.clone()).and_modify(|record| change.enact(record));
+        }
+        Ok(())
+    })?;
+    agent.edit_view(|view| {
+        view.withdrawn.retain(|(id, _)| confirmed.iter().all(|change| change.accelerator.id != *id));
+        view.blockers = blockers(&now, &known);
+    });
+    drop(books);
+    let each =
+        confirmed.iter().map(|it| format!("{} is now {}", it.accelerator.name, it.to.describe(&it.accelerator.model)));
+    if let Some(message) = each.reduce(|all, next| format!("{all}; {next}")) {
+        agent.tell_node(Severity::Normal, "LayoutChanged", &message).await;
+    }
+    Ok(now
+        .iter()
+        .all(|change| is_confirmed(&change) || ready.iter().all(|it| it.accelerator.id != change.accelerator.id)))
+}
+
+impl Change<'_> {
+    /// Only the operator's word leads away from instances or a MIG mode that others made. They are then Berth's.
+    fn enact(&self, record: &mut Record) {
+        record.layout = self.to.clone();
+        if !matches!(self.to.cut, Cut::Existing(_)) {
+            record.borrowed.instances.extend(self.accelerator.instances().iter().map(|it| it.partition.instance()));
+            let must_be_off = self.staying.iter().any(|offer| !matches!(offer.part, Part::Mig(_)));
+            record.borrowed.mig_mode |= must_be_off && self.accelerator.gpu().is_some_and(|gpu| gpu.mig_enabled());
+        }
+    }
+}
+
+async fn ask_kubelet(agent: &Agent, matters: bool) -> Result<Use> {
+    if !matters {
+        return Ok(Use::default());
+    }
+    let (bound, listed) = (pods::list(agent).await?, pod_resources::list(agent).await?);
+    agent.edit_view(|view| view.plugin_use = pod_resources::in_use(view, &listed));
+    agent.plugin_used.notify_one();
+    let unlisted = pod_resources::unaccounted(&bound, &listed).map(|pod| &pod.metadata);
+    let unlisted =
+        unlisted.map(|pod| format!("pod {}/{}, whose devices the kubelet does not list", pod.namespace, pod.name));
+    let stray = (agent.gpu_users.any_stray(&bound) == Some(true)).then(|| "a deleted pod that still runs".into());
+    Ok(Use { by_plugin: agent.view().plugin_use.clone(), doubt: unlisted.or(stray), ..Use::default() })
+}
+
+/// The kubelet fails for good a pod that is bound for a device which it no longer has, and it updates the Node only
+/// every ten seconds. So the scheduler is told first. Returns whether there was anything to tell.
+async fn lower_allocatable(agent: &Agent, withdrawn: &BTreeSet<Unit>) -> Result<bool> {
+    let view = agent.view();
+    let resources = withdrawn.difference(&view.withdrawn).filter_map(|(_, offer)| offer.resource.as_ref());
+    let mut left = BTreeMap::from_iter(resources.map(|resource| (resource, 0)));
+    for accelerator in view.accelerators() {
+        for offer in accelerator
+            .on_offer()
+            .iter()
+            .filter(|it| accelerator.is_usable(it) && !withdrawn.contains(&accelerator.unit(it)))
+        {
+            offer
+                .resource
+                .as_ref()
+                .and_then(|resource| left.get_mut(resource))
+                .into_iter()
+                .for_each(|count| *count += 1);
+        }
+    }
+    left.retain(|resource, _| view.node.as_ref().is_some_and(|node| node.resources.contains(*resource)));
+    let allocatable = BTreeMap::from_iter(left.into_iter().map(|(resource, count)| (resource, device::count(count))));
+    if !allocatable.is_empty() {
+        node::patch_status(agent, json!({ "allocatable": allocatable })).await?;
+    }
+    Ok(!allocatable.is_empty())
+}
+
+async fn await_unpublished(agent: &Agent, changes: &[&Change<'_>]) -> Result<()> {
+    let by_dra = changes
+        .iter()
+        .flat_map(|it| it.leaving.iter().filter(|offer| offer.resource.is_none()).map(move |offer| (it, offer)));
+    let names = BTreeSet::from_iter(by_dra.map(|(change, offer)| change.accelerator.device_name(offer.part)));
+    let gone = agent.wait_for(|view| {
+        (!view.published.is_empty() && view.published.values().all(|published| published.is_disjoint(&names)))
+            .then_some(())
+    });
+    if timeout(RETRY * 4, gone).await.is_err() {
+        bail!("the ResourceSlices still have devices that were withdrawn");
     }
     Ok(())
 }
 
-/// Those of `gpus` that no container has, on the interface that they are leaving.
-async fn unused(agent: &Agent, to: Interface, mut gpus: Uuids) -> Result<Uuids> {
-    match to {
-        Interface::DevicePlugin => {
-            let records = agent.view().records;
-            gpus.retain(|gpu| !records.is_claimed(gpu));
-        }
-        Interface::Dra => {
-            let in_use = pod_resources::gpus_in_use(agent).await?;
-            gpus.retain(|gpu| in_use.as_ref().is_some_and(|in_use| !in_use.contains(gpu)));
-        }
-    }
-    Ok(gpus)
-}
-
-/// Those of `gpus` whose device names are not among `names`.
-fn without(agent: &Agent, gpus: &Uuids, names: &BTreeSet<String>) -> Uuids {
-    let view = agent.view();
-    view.cards()
-        .filter(|gpu| gpus.contains(&gpu.uuid) && !names.contains(&gpu_name(gpu)))
-        .map(|gpu| gpu.uuid.clone())
-        .collect()
-}
-
-async fn in_slices(agent: &Agent) -> Result<BTreeSet<String>> {
-    let params = ListParams::default().fields(&slices::selector(agent, Driver::Gpu));
-    let slices = patiently(Api::<ResourceSlice>::all(agent.client.clone()).list(&params)).await?;
-    Ok(slices.into_iter().flat_map(|slice| slice.spec.devices).flatten().map(|device| device.name).collect())
-}
-
 /// Claims cannot be selected by node, so this pages through them all.
-async fn in_allocations(agent: &Agent) -> Result<BTreeSet<String>> {
+async fn allocations(agent: &Agent) -> Result<BTreeMap<String, String>> {
     let (claims, mut params) = (Api::<ResourceClaim>::all(agent.client.clone()), ListParams::default().limit(500));
-    let mut names = BTreeSet::new();
+    let mut names = BTreeMap::new();
     loop {
         let page = patiently(claims.list(&params)).await?;
-        let here = page.iter().flat_map(|claim| devices_in(claim, &agent.arguments.node_name));
-        names.extend(here.filter(|it| it.driver == GPU_DRIVER && takes(it)).map(|it| it.device.clone()));
+        for claim in &page {
+            let name = format!("{}/{}", claim.namespace().unwrap_or_default(), claim.name_any());
+            let here = devices_in(claim, &agent.arguments.node_name).filter(|device| takes(device));
+            names.extend(here.map(|device| (device.device.clone(), name.clone())));
+        }
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {
             return Ok(names);

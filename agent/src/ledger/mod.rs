@@ -6,11 +6,11 @@ mod records;
 
 use std::{
     fs::{self, File},
-    io,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
+use k8s_openapi::jiff::Timestamp;
 pub use records::*;
 use serde::{Deserialize, Serialize};
 
@@ -24,27 +24,41 @@ struct Stored<R> {
     records: R,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("it has version {0}, and this agent reads up to {VERSION}; run the newer agent")]
+struct Newer(u32);
+
 pub struct Ledger {
     path: PathBuf,
+    /// A copy of the NIC claims for this boot. Nothing else knows how the host had a link that is now in a pod.
+    nics: PathBuf,
     records: Records,
+    /// What was wrong with the file that was found, and where it is now.
+    pub damage: Option<String>,
     /// Keeps a second agent out.
     _lock: File,
 }
 
 impl Ledger {
-    /// A ledger that cannot be read is an error, and is left as it is: an empty one would give out devices in use.
-    pub fn open(folder: &Path) -> Result<Self> {
-        let path = folder.join("ledger.json");
+    /// A damaged ledger is kept aside. The one that takes its place knows no accelerator, and so offers none until
+    /// they are adopted again.
+    pub fn open(folder: &Path, run_folder: &Path) -> Result<Self> {
+        let (path, nics) = (folder.join("ledger.json"), run_folder.join("nics.json"));
         let lock = fs::create_dir_all(folder).and_then(|()| File::create(folder.join("lock")));
         let lock = lock.with_context(|| format!("opening {}", folder.display()))?;
         lock.try_lock().with_context(|| format!("another agent is using {}", folder.display()))?;
-        let records = match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Records::default(),
-            content => content.map_err(Into::into).and_then(|content| decode(&content)).with_context(|| {
-                format!("cannot read {}; to start afresh, drain the node and move the file away", path.display())
-            })?,
+        let salvaged = || fs::read(&nics).ok().and_then(|copy| decode(&copy).ok()).unwrap_or_default();
+        let (records, damage) = match fs::read(&path).map_err(Into::into).and_then(|content| decode(&content)) {
+            Ok(records) => (records, None),
+            Err(error) if error.is::<Newer>() => return Err(error.context(format!("cannot read {}", path.display()))),
+            Err(_) if fs::symlink_metadata(&path).is_err() => (salvaged(), None),
+            Err(error) => {
+                let aside = path.with_added_extension(format!("damaged-{}", Timestamp::now().as_millisecond()));
+                fs::rename(&path, &aside).with_context(|| format!("moving the damaged {} aside", path.display()))?;
+                (salvaged(), Some(format!("the ledger was damaged ({error}), and is kept as {}", aside.display())))
+            }
         };
-        Ok(Self { path, records, _lock: lock })
+        Ok(Self { path, nics, records, damage, _lock: lock })
     }
 
     pub fn records(&self) -> &Records {
@@ -56,16 +70,28 @@ impl Ledger {
         let mut records = self.records.clone();
         let result = change(&mut records)?;
         if records != self.records {
-            files::replace(&self.path, &serde_json::to_vec(&Stored { version: VERSION, records: &records })?, 0o600)?;
+            if records.nic_claims != self.records.nic_claims {
+                let nics = Records {
+                    boot: records.boot.clone(),
+                    nic_claims: records.nic_claims.clone(),
+                    ..Records::default()
+                };
+                write(&self.nics, &nics)?;
+            }
+            write(&self.path, &records)?;
             self.records = records;
         }
         Ok(result)
     }
 }
 
+fn write(path: &Path, records: &Records) -> Result<()> {
+    files::replace(path, &serde_json::to_vec(&Stored { version: VERSION, records })?, 0o600)
+}
+
 fn decode(content: &[u8]) -> Result<Records> {
     let Stored { version, records } = serde_json::from_slice::<Stored<serde_json::Value>>(content)?;
-    ensure!(version == VERSION, "it has version {version}, and this agent reads only {VERSION}; run the newer agent");
+    ensure!(version <= VERSION, Newer(version));
     Ok(serde_json::from_value(records)?)
 }
 
@@ -73,6 +99,10 @@ fn decode(content: &[u8]) -> Result<Records> {
 mod tests {
     use super::*;
     use crate::testing::{LEDGER_V1, records};
+
+    fn open(folder: &Path) -> Result<Ledger> {
+        Ledger::open(folder, &folder.join("run"))
+    }
 
     #[test]
     fn version_1_opens_whole() {
@@ -84,27 +114,37 @@ mod tests {
     #[test]
     fn what_was_written_is_there_for_the_next_agent_and_a_failed_change_is_not() {
         let folder = tempfile::tempdir().unwrap();
-        let mut ledger = Ledger::open(folder.path()).unwrap();
+        let mut ledger = open(folder.path()).unwrap();
         ledger.update(|all| Ok(std::mem::replace(all, records()))).unwrap();
         let failing = |all: &mut Records| -> Result<()> {
-            all.gpu_claims.clear();
+            all.accelerator_claims.clear();
             anyhow::bail!("no")
         };
         assert!(ledger.update(failing).is_err() && *ledger.records() == records());
-        assert!(Ledger::open(folder.path()).err().unwrap().to_string().starts_with("another agent"));
+        assert!(open(folder.path()).err().unwrap().to_string().starts_with("another agent"));
         drop(ledger);
-        assert_eq!(*Ledger::open(folder.path()).unwrap().records(), records());
+        assert_eq!(*open(folder.path()).unwrap().records(), records());
     }
 
     #[test]
-    fn a_damaged_or_newer_ledger_is_refused_and_kept() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("ledger.json");
-        for content in ["", &LEDGER_V1[..100], r#"{"version":1,"records":{}}"#, &LEDGER_V1.replacen(": 1,", ": 2,", 1)]
-        {
-            fs::write(&path, content).unwrap();
-            assert!(Ledger::open(folder.path()).err().unwrap().to_string().contains("drain the node"));
-            assert_eq!(fs::read_to_string(&path).unwrap(), content);
+    fn a_damaged_ledger_is_kept_aside_and_only_its_nics_are_known() {
+        for content in ["", &LEDGER_V1[..100], r#"{"version":1,"records":{}}"#] {
+            let folder = tempfile::tempdir().unwrap();
+            open(folder.path()).unwrap().update(|all| Ok(std::mem::replace(all, records()))).unwrap();
+            fs::write(folder.path().join("ledger.json"), content).unwrap();
+            let ledger = open(folder.path()).unwrap();
+            let aside = ledger.damage.as_ref().unwrap().rsplit(' ').next().unwrap();
+            assert_eq!(fs::read_to_string(aside).unwrap(), content);
+            assert!(ledger.records().accelerators.is_empty() && ledger.records().nic_claims == records().nic_claims);
         }
+    }
+
+    #[test]
+    fn a_newer_ledger_is_refused_and_left_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, content) = (folder.path().join("ledger.json"), LEDGER_V1.replacen(": 1,", ": 2,", 1));
+        fs::write(&path, &content).unwrap();
+        assert!(format!("{:#}", open(folder.path()).err().unwrap()).contains("run the newer agent"));
+        assert_eq!(fs::read_to_string(&path).unwrap(), content);
     }
 }

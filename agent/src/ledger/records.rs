@@ -1,39 +1,78 @@
 //! What the ledger holds, and the rule that it keeps: a device has one holder.
 //!
-//! These types, with the driver's `Nic`, are a stored format. `v1.json` beside this file must always open.
+//! These types, with those of the driver and of layouts that they hold, are a stored format. `v1.json` beside this
+//! file must always open.
 
 use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Result, bail};
-use berth_driver::nic::Nic;
+use berth_driver::{
+    gpu::{ComputeMode, TimeSlice},
+    nic::Nic,
+};
+use berth_layout::{Layout, Part, mig::Partitions};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Records {
     /// The kernel's id for the boot in which the NICs were recorded.
     pub boot: String,
-    /// By the GPU's UUID. The kubelet never says when a device plugin's device is free again, so the plugin holds
-    /// all its GPUs, in use or not.
-    pub interfaces: BTreeMap<String, Interface>,
+    /// Whether `auto` starts from the device plugin. It is settled once, as Berth's own plugin would sway it later.
+    pub plugin_first: Option<bool>,
+    /// By the accelerator's id.
+    pub accelerators: BTreeMap<String, Record>,
     /// By the claim's UID, like `nic_claims`. One claim can be in both.
-    pub gpu_claims: BTreeMap<String, GpuClaim>,
+    pub accelerator_claims: BTreeMap<String, Claim>,
     pub nic_claims: BTreeMap<String, NicClaim>,
 }
 
-/// The way by which the kubelet may have a GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Interface {
-    Dra,
-    DevicePlugin,
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// The kubelet never says when a device plugin's device is free again, so under such a layout the plugin holds
+    /// the whole card, in use or not.
+    pub layout: Layout,
+    pub borrowed: Borrowed,
+}
+
+/// What may differ from how the host had a GPU.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Borrowed {
+    /// Whether MIG is to be turned off again.
+    pub mig_mode: bool,
+    /// The GPU instances that are Berth's to destroy.
+    pub instances: Partitions,
+    /// As the host had it, like `time_slice`.
+    pub compute_mode: Option<ComputeMode>,
+    pub time_slice: Option<TimeSlice>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct GpuClaim {
+pub struct Claim {
     /// With its namespace.
     pub name: String,
-    /// Their UUIDs.
-    pub gpus: Vec<String>,
+    pub holdings: Vec<Holding>,
+}
+
+/// One device of a claim.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holding {
+    pub accelerator: String,
+    pub part: Part,
+    /// A share's, in bytes.
+    pub memory: Option<u64>,
+    pub time_slice: Option<TimeSlice>,
+    /// Whether only an MPS server may use the GPU.
+    pub exclusive: bool,
+    pub mps: Option<Mps>,
+}
+
+/// The limits are for each process.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mps {
+    pub daemon: String,
+    pub threads: Option<u32>,
+    pub memory: Option<u64>,
+    pub multi_user: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -79,25 +118,34 @@ impl Records {
         }
     }
 
-    pub fn is_claimed(&self, gpu: &String) -> bool {
-        self.gpu_claims.values().any(|claim| claim.gpus.contains(gpu))
+    pub fn holdings(&self, accelerator: &str) -> impl Iterator<Item = (&Claim, &Holding)> {
+        let all = self.accelerator_claims.values().flat_map(|claim| claim.holdings.iter().map(move |it| (claim, it)));
+        all.filter(move |(_, holding)| holding.accelerator == accelerator)
+    }
+
+    /// Strikes out what is in `before` and not in `after`.
+    pub fn strike_out(&mut self, accelerator: &str, before: &Borrowed, after: &Borrowed) {
+        let Some(Record { borrowed, .. }) = self.accelerators.get_mut(accelerator) else { return };
+        borrowed.instances = &borrowed.instances - &(&before.instances - &after.instances);
+        borrowed.mig_mode &= after.mig_mode || !before.mig_mode;
+        (borrowed.compute_mode, borrowed.time_slice) = (after.compute_mode, after.time_slice);
     }
 
     pub fn held_nics(&self) -> impl Iterator<Item = &Nic> {
         self.nic_claims.values().flat_map(|claim| &claim.nics)
     }
 
-    pub fn hold_gpus(&mut self, uid: &str, claim: GpuClaim) -> Result<()> {
-        for gpu in &claim.gpus {
-            if self.interfaces.get(gpu) != Some(&Interface::Dra) {
-                bail!("{gpu} has been handed to the device plugin; delete the pod, so that it is scheduled again");
-            }
-            if let Some((_, holder)) = self.gpu_claims.iter().find(|(other, it)| *other != uid && it.gpus.contains(gpu))
-            {
-                bail!(Held { device: gpu.clone(), holder: holder.name.clone() });
-            }
+    /// Adds a holding to a claim. `device` is its name, and `shareable` the bytes that its card's shares may take.
+    pub fn hold(&mut self, uid: &str, name: &str, holding: Holding, device: &str, shareable: u64) -> Result<()> {
+        let others = || self.holdings(&holding.accelerator);
+        let taken = others().filter_map(|(_, other)| other.memory).fold(0, u64::saturating_add);
+        let is_full =
+            matches!(holding.part, Part::Pool { .. }) && holding.memory > Some(shareable.saturating_sub(taken));
+        if let Some((holder, _)) = others().find(|(_, other)| is_full || other.part.excludes(holding.part)) {
+            bail!(Held { device: device.into(), holder: holder.name.clone() });
         }
-        self.gpu_claims.insert(uid.to_owned(), claim);
+        let claim = self.accelerator_claims.entry(uid.into());
+        claim.or_insert_with(|| Claim { name: name.into(), holdings: Vec::new() }).holdings.push(holding);
         Ok(())
     }
 
@@ -118,17 +166,23 @@ mod tests {
     use super::*;
     use crate::testing::records;
 
-    fn hold(uid: &str, gpus: &[&str]) -> Result<()> {
-        records()
-            .hold_gpus(uid, GpuClaim { name: "team/new".into(), gpus: gpus.iter().map(|it| it.to_string()).collect() })
+    fn hold(records: &mut Records, uid: &str, gpu: &str, part: Part, memory: Option<u64>) -> Result<(), String> {
+        let holding = Holding { accelerator: gpu.into(), part, memory, time_slice: None, exclusive: false, mps: None };
+        records.hold(uid, uid, holding, "device", 10).map_err(|error| error.to_string())
     }
 
     #[test]
-    fn a_gpu_goes_to_one_claim_on_one_interface() {
-        hold("claim-a", &["GPU-0"]).unwrap();
-        hold("new", &["GPU-1"]).unwrap();
-        assert!(hold("new", &["GPU-1", "GPU-0"]).unwrap_err().to_string().contains("held by ResourceClaim team/gpus"));
-        assert!(hold("new", &["GPU-2"]).unwrap_err().to_string().contains("device plugin"));
+    fn a_gpu_goes_to_one_claim() {
+        hold(&mut records(), "new", "GPU-1", Part::Whole, None).unwrap();
+        let refused = hold(&mut records(), "new", "GPU-0", Part::Slot { index: 0, of: 2 }, Some(1));
+        assert!(refused.unwrap_err().contains("held by ResourceClaim team/gpus"));
+    }
+
+    #[test]
+    fn a_pool_takes_shares_until_its_memory_is_spoken_for() {
+        let mut records = records();
+        let mut share = |uid, memory| hold(&mut records, uid, "GPU-1", Part::Pool { slots: 4 }, Some(memory)).is_ok();
+        assert_eq!([share("a", 6), share("b", 5), share("c", 4), share("d", 1)], [true, false, true, false]);
     }
 
     #[test]

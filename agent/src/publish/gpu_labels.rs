@@ -1,52 +1,140 @@
 //! The node labels of NVIDIA's GPU feature discovery, which workloads select on. The first card speaks for all.
 
+use std::collections::BTreeMap;
+
 use berth_api::names::label_value;
+use berth_driver::gpu::{Gpu, Install};
+use berth_layout::{Cut, GPU_RESOURCE, MIG_RESOURCE, Part, Replicas, mig::Partition};
 
 use super::{labels::Labels, topology};
-use crate::view::View;
+use crate::{
+    accelerator::Accelerator,
+    config::nvidia::{File, MigStrategy},
+    view::View,
+};
 
-pub fn of(view: &View) -> Labels {
-    let gpus = view.gpus.as_ref().filter(|gpus| !gpus.cards.is_empty());
-    let (gpu, install) = (view.cards().next(), gpus.and_then(|gpus| gpus.install.as_ref()));
-    let constant = |value: &str| gpu.map(|_| value.to_owned());
-    let driver = |part| install.map(|install| install.version.split('.').nth(part).unwrap_or_default().to_owned());
-    let cuda = install.map(|install| install.cuda_version);
-    let (cuda_major, cuda_minor) = (cuda.map(|it| it.0.to_string()), cuda.map(|it| it.1.to_string()));
-    let machine = view.machine.as_ref().and_then(|machine| machine.product.as_deref());
-    let mode = match gpu.and_then(|gpu| view.function(gpu.address)).map(|function| function.class) {
+/// The agent's labels under `nvidia.com/`, beside those of MIG resources. NVIDIA's operator has others there.
+const OWNED: [&str; 14] = [
+    "cuda.",
+    "gpu.clique",
+    "gpu.compute.",
+    "gpu.count",
+    "gpu.engines.",
+    "gpu.family",
+    "gpu.machine",
+    "gpu.memory",
+    "gpu.mode",
+    "gpu.multiprocessors",
+    "gpu.product",
+    "gpu.replicas",
+    "gpu.sharing-strategy",
+    "gpu.slices.",
+];
+const OWNED_WHOLE: [&str; 3] = ["mig.capable", "mig.strategy", "mps.capable"];
+
+type Values = BTreeMap<String, String>;
+
+pub fn of(view: &View, file: Option<&File>) -> Labels {
+    let is_owned = |key: &&String| {
+        let own = key
+            .strip_prefix("nvidia.com/")
+            .is_some_and(|it| OWNED_WHOLE.contains(&it) || OWNED.iter().any(|start| it.starts_with(start)));
+        own || key.starts_with(MIG_RESOURCE)
+    };
+    let stale = view.node.iter().flat_map(|node| node.labels.keys()).filter(is_owned).map(|key| (key.clone(), None));
+    let values =
+        view.cards().next().zip(view.gpus.install.as_ref()).map(|(gpu, install)| values(view, gpu, install, file));
+    stale.chain(values.into_iter().flatten().map(|(key, value)| (key, Some(label_value(&value))))).collect()
+}
+
+fn values(view: &View, gpu: &Gpu, install: &Install, file: Option<&File>) -> Values {
+    let all = view.accelerators();
+    let driver = |part| install.version.split('.').nth(part).unwrap_or_default().to_owned();
+    let (cuda_major, cuda_minor) = install.cuda_version;
+    let mode = match view.function(gpu.address).map(|function| function.class) {
         Some(0x0300) => "graphics",
         Some(0x0302) => "compute",
         _ => "unknown",
     };
+    let plugins = || all.iter().filter_map(|accelerator| accelerator.layout()?.plugin.as_ref());
+    let strategy = file.and_then(|file| file.mig_strategy).filter(|strategy| *strategy != MigStrategy::None);
     let labels = [
-        ("gpu.product", gpu.map(|gpu| gpu.product.clone())),
-        ("gpu.count", gpus.map(|gpus| gpus.cards.len().to_string())),
-        ("gpu.memory", gpu.and_then(|gpu| gpu.memory).map(|bytes| (bytes >> 20).to_string())),
-        ("gpu.family", gpu.map(|gpu| family(gpu.compute_capability).into())),
-        ("gpu.compute.major", gpu.map(|gpu| gpu.compute_capability.0.to_string())),
-        ("gpu.compute.minor", gpu.map(|gpu| gpu.compute_capability.1.to_string())),
-        ("gpu.machine", constant(machine.unwrap_or("unknown"))),
-        ("gpu.mode", constant(mode)),
-        ("gpu.replicas", constant("1")),
-        ("gpu.sharing-strategy", constant("none")),
-        ("gpu.clique", gpus.and_then(topology::clique)),
-        ("mig.capable", gpus.map(|gpus| gpus.cards.iter().any(|gpu| gpu.mig_enabled.is_some()).to_string())),
-        ("mps.capable", constant("false")),
-        ("cuda.driver-version.full", install.map(|install| install.version.clone())),
-        ("cuda.driver-version.major", driver(0)),
-        ("cuda.driver-version.minor", driver(1)),
-        ("cuda.driver-version.revision", driver(2)),
-        ("cuda.runtime-version.full", cuda.map(|(major, minor)| format!("{major}.{minor}"))),
-        ("cuda.runtime-version.major", cuda_major.clone()),
-        ("cuda.runtime-version.minor", cuda_minor.clone()),
-        // The older spellings.
-        ("cuda.driver.major", driver(0)),
-        ("cuda.driver.minor", driver(1)),
-        ("cuda.driver.rev", driver(2)),
-        ("cuda.runtime.major", cuda_major),
-        ("cuda.runtime.minor", cuda_minor),
+        ("gpu.memory", gpu.memory.map(|bytes| (bytes >> 20).to_string())),
+        ("gpu.family", Some(family(gpu.compute_capability).into())),
+        ("gpu.compute.major", Some(gpu.compute_capability.0.to_string())),
+        ("gpu.compute.minor", Some(gpu.compute_capability.1.to_string())),
+        ("gpu.machine", Some(view.machine.as_ref().and_then(|it| it.product.clone()).unwrap_or("unknown".into()))),
+        ("gpu.mode", Some(mode.into())),
+        ("gpu.clique", topology::clique(&view.gpus)),
+        ("mig.capable", Some(view.cards().any(|gpu| gpu.mig.is_some()).to_string())),
+        ("mig.strategy", strategy.map(|strategy| format!("{strategy:?}").to_lowercase())),
+        ("mps.capable", Some(plugins().flat_map(|plugin| plugin.replicas.values()).any(|it| it.mps).to_string())),
+        ("cuda.driver-version.full", Some(install.version.clone())),
+        ("cuda.runtime-version.full", Some(format!("{cuda_major}.{cuda_minor}"))),
     ];
-    labels.into_iter().map(|(key, value)| (format!("nvidia.com/{key}"), value.as_deref().map(label_value))).collect()
+    let mut values =
+        Values::from_iter(labels.into_iter().filter_map(|(key, value)| Some((format!("nvidia.com/{key}"), value?))));
+    for (key, older, value) in [
+        ("driver-version.major", "driver.major", driver(0)),
+        ("driver-version.minor", "driver.minor", driver(1)),
+        ("driver-version.revision", "driver.rev", driver(2)),
+        ("runtime-version.major", "runtime.major", cuda_major.to_string()),
+        ("runtime-version.minor", "runtime.minor", cuda_minor.to_string()),
+    ] {
+        values.extend([key, older].map(|key| (format!("nvidia.com/cuda.{key}"), value.clone())));
+    }
+
+    let whole = all.iter().filter_map(|it| it.layout().filter(|layout| layout.cut == Cut::Whole)?.plugin.as_ref());
+    let replicas = whole.filter_map(|plugin| plugin.replicas.get(GPU_RESOURCE)).next();
+    resource(&mut values, GPU_RESOURCE, &gpu.product, all.len(), replicas);
+    let mut partitions = BTreeMap::<String, Vec<_>>::new();
+    for accelerator in &all {
+        let Some((cut, plugin)) = accelerator.layout().and_then(|it| Some((&it.cut, it.plugin.as_ref()?))) else {
+            continue;
+        };
+        for partition in cut.partitions().into_iter().flatten() {
+            let name = plugin.resource(&accelerator.model, Part::Mig(*partition));
+            partitions.entry(name.clone()).or_default().push((accelerator, *partition, plugin.replicas.get(&name)));
+        }
+    }
+    for (name, members) in partitions {
+        let (accelerator, partition, replicas) = members[0];
+        let product = format!("{} MIG {}", gpu.product, partition.name(&accelerator.model.profiles));
+        resource(&mut values, &name, &product, members.len(), replicas);
+        values.extend(
+            sizes(accelerator, partition)
+                .into_iter()
+                .flatten()
+                .map(|(key, size)| (format!("{name}.{key}"), size.to_string())),
+        );
+    }
+    values
+}
+
+fn resource(values: &mut Values, name: &str, product: &str, count: usize, replicas: Option<&Replicas>) {
+    let suffix = if replicas.is_some_and(|replicas| replicas.resource == name) { " SHARED" } else { "" };
+    let labels = [
+        ("product", format!("{product}{suffix}")),
+        ("count", count.to_string()),
+        ("replicas", replicas.map_or(1, |replicas| replicas.count).to_string()),
+        ("sharing-strategy", replicas.map_or("none", |it| if it.mps { "mps" } else { "time-slicing" }).into()),
+    ];
+    values.extend(labels.map(|(key, value)| (format!("{name}.{key}"), value)));
+}
+
+fn sizes(accelerator: &Accelerator<'_>, partition: Partition) -> Option<[(&'static str, u64); 9]> {
+    let profile = partition.profile(&accelerator.model.profiles)?;
+    Some([
+        ("memory", profile.memory >> 20),
+        ("multiprocessors", partition.compute.map_or(profile.multiprocessors, |it| it.multiprocessors).into()),
+        ("slices.gi", profile.slices.into()),
+        ("slices.ci", partition.compute.map_or(profile.slices, |it| it.slices).into()),
+        ("engines.copy", profile.copy_engines.into()),
+        ("engines.decoder", profile.decoders.into()),
+        ("engines.encoder", profile.encoders.into()),
+        ("engines.jpeg", profile.jpeg_engines.into()),
+        ("engines.ofa", profile.ofa_engines.into()),
+    ])
 }
 
 fn family(compute_capability: (i32, i32)) -> &'static str {

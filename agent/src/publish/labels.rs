@@ -1,9 +1,9 @@
-//! Keeps the agent's labels on its Node.
+//! Keeps the agent's labels and its annotation on its Node.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
-use berth_api::report::describe;
+use berth_api::{names::INVENTORY_ANNOTATION, report::describe};
 use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
 use kube::{
     Api,
@@ -12,11 +12,12 @@ use kube::{
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::{RETRY, gpu_labels, topology};
+use super::{RETRY, gpu_labels, inventory, topology};
 use crate::{
     agent::{Agent, patiently},
-    config::Topology,
+    config::Config,
     probes::Milestone,
+    tpu_env,
     view::View,
 };
 
@@ -29,18 +30,19 @@ pub type Labels = BTreeMap<String, Option<String>>;
 pub async fn keep(agent: Arc<Agent>) -> Result<()> {
     let (nodes, mut views) = (Api::<Node>::all(agent.client.clone()), agent.views());
     loop {
-        let changes = changes(&views.borrow_and_update(), &agent.config.topology, Timestamp::now());
-        if let Some(changes) = changes {
-            if !changes.is_empty() {
-                let patch = Patch::Merge(json!({ "metadata": { "labels": changes } }));
-                if let Err(error) =
-                    patiently(nodes.patch_metadata(&agent.arguments.node_name, &PatchParams::default(), &patch)).await
-                {
+        let view = views.borrow_and_update().clone();
+        if let Some(labels) = changes(&view, &agent.config, Timestamp::now()) {
+            let inventory = inventory::of(&agent.config, &view).map(|it| serde_json::to_string(&it)).transpose()?;
+            let written = view.node.as_ref().and_then(|node| node.annotations.get(INVENTORY_ANNOTATION));
+            if !labels.is_empty() || written != inventory.as_ref() {
+                let metadata = json!({ "labels": labels, "annotations": { INVENTORY_ANNOTATION: inventory } });
+                let (name, patch) = (&agent.arguments.node_name, Patch::Merge(json!({ "metadata": metadata })));
+                if let Err(error) = patiently(nodes.patch(name, &PatchParams::default(), &patch)).await {
                     agent.report("LabellingFailed", Some(describe(&*error))).await;
                     sleep(RETRY).await;
                     continue;
                 }
-                tracing::info!(labels = changes.len(), "labelled the Node");
+                tracing::debug!(labels = labels.len(), "labelled the Node");
             }
             agent.readiness.reach(Milestone::Labelled);
         }
@@ -49,15 +51,16 @@ pub async fn keep(agent: Arc<Agent>) -> Result<()> {
 }
 
 /// The labels that differ from the Node's. `None` until all is known.
-fn changes(view: &View, sources: &Topology, now: Timestamp) -> Option<Labels> {
-    let (node, gpus) = (view.node.as_ref()?, view.gpus.as_ref()?);
+fn changes(view: &View, config: &Config, now: Timestamp) -> Option<Labels> {
+    let node = view.node.as_ref().filter(|_| view.adopted)?;
     let differs = |key: &String, value: &mut Option<String>| node.labels.get(key) != value.as_ref();
-    let mut changes = gpu_labels::of(view);
+    let mut changes = gpu_labels::of(view, config.device_plugin.config.pick(&node.labels).ok());
     changes.retain(differs);
     let stamp = node.labels.get(TIMESTAMP).filter(|_| changes.is_empty()).cloned();
-    let stamp = stamp.or_else(|| Some(now.as_second().to_string())).filter(|_| !gpus.cards.is_empty());
+    let stamp = stamp.or_else(|| Some(now.as_second().to_string())).filter(|_| !view.gpus.cards.is_empty());
     changes.insert(TIMESTAMP.into(), stamp);
-    changes.extend(topology::labels(node, gpus, sources));
+    changes.extend(topology::labels(node, &view.gpus, &config.topology));
+    changes.extend(tpu_env::labels(view));
     changes.retain(differs);
     Some(changes)
 }
@@ -70,8 +73,9 @@ mod tests {
     #[test]
     fn labels_are_written_once_and_go_with_the_gpus() {
         let changes =
-            |view: &View, second| changes(view, &Topology::default(), Timestamp::from_second(second).unwrap()).unwrap();
+            |view: &View, second| changes(view, &Config::default(), Timestamp::from_second(second).unwrap()).unwrap();
         let mut view = view();
+        view.records.accelerators.get_mut("GPU-2").unwrap().layout.plugin.as_mut().unwrap().single = false;
         let first = changes(&view, 1000);
         insta::assert_json_snapshot!(first);
 
@@ -79,7 +83,7 @@ mod tests {
             first.iter().map(|(key, value)| (key.clone(), value.clone().unwrap())).collect();
         assert_eq!(changes(&view, 2000), Labels::new());
 
-        view.gpus = Some(Gpus::default());
+        view.gpus = Gpus::default();
         let last = changes(&view, 3000);
         assert!(first.keys().all(|key| last[key].is_none() == key.starts_with("nvidia.com/")), "{last:?}");
     }

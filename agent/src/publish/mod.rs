@@ -1,8 +1,12 @@
 //! What the agent tells the cluster. Each writer compares first, and so is silent while nothing changes.
 
-mod devices;
+mod accelerators;
+pub mod conditions;
 mod gpu_labels;
+mod inventory;
 pub mod labels;
+mod nics;
+mod pool;
 pub mod slices;
 mod topology;
 

@@ -1,59 +1,17 @@
-//! Devices as ResourceSlices show them, under the names that NVIDIA's DRA driver and DRANET use.
-
-use std::collections::BTreeMap;
+//! NICs as ResourceSlices show them, under the names that DRANET uses.
 
 use berth_api::{
-    names::{CLIQUE, RAIL},
-    quantity,
+    device::{Attributes, MAX_TEXT, attributes, flag, int, text},
+    names::RAIL,
 };
-use berth_driver::{
-    gpu::{Gpu, Install},
-    nic::Nic,
-    pci::Function,
-};
-use k8s_openapi::{
-    api::resource::v1::{Device, DeviceAttribute, DeviceCapacity},
-    apimachinery::pkg::api::resource::Quantity,
-};
+use berth_driver::{nic::Nic, pci::Function};
+use k8s_openapi::api::resource::v1::Device;
 
-use crate::{
-    ledger::Interface,
-    view::{Driver, View, gpu_name, nic_name},
-};
+use crate::view::{View, nic_name};
 
-/// The API server refuses a whole slice for one longer string.
-const MAX_TEXT: usize = 64;
-
-/// In PCI order, which the scheduler fills from the front. `None` until the hardware has been looked at.
-pub fn of(view: &View, driver: Driver) -> Option<Vec<Device>> {
-    view.machine.as_ref()?;
-    Some(match driver {
-        Driver::Gpu => {
-            let install = view.gpus.as_ref()?.install.iter().cycle();
-            view.offered(Interface::Dra).zip(install).map(|(card, install)| gpu(view, card, install)).collect()
-        }
-        Driver::Nic => view.nics().into_iter().filter(|_| !view.cdi_off).map(|card| nic(view, card)).collect(),
-    })
-}
-
-fn gpu(view: &View, gpu: &Gpu, install: &Install) -> Device {
-    let (major, minor) = gpu.compute_capability;
-    let attributes = [
-        ("type", text("gpu")),
-        ("uuid", text(&gpu.uuid)),
-        ("productName", text(&gpu.product)),
-        ("brand", text(gpu.brand)),
-        ("architecture", text(gpu.architecture)),
-        ("cudaComputeCapability", version(&format!("{major}.{minor}"))),
-        ("driverVersion", version(&install.version)),
-        ("cudaDriverVersion", version(&format!("{}.{}", install.cuda_version.0, install.cuda_version.1))),
-        ("addressingMode", gpu.addressing_mode.and_then(text)),
-        ("resource.kubernetes.io/pciBusID", text(&gpu.address.to_string())),
-        (CLIQUE, gpu.clique.as_deref().and_then(text)),
-    ];
-    let memory = gpu.memory.map(|bytes| Quantity(quantity::format("memory", u128::from(bytes) * 1000)));
-    let capacity = memory.map(|value| [("memory".to_owned(), DeviceCapacity { value, request_policy: None })].into());
-    Device { capacity, ..device(view, gpu_name(gpu), view.function(gpu.address), attributes) }
+/// In PCI order.
+pub fn devices(view: &View) -> Vec<Device> {
+    view.nics().into_iter().filter(|_| !view.cdi_off).map(|card| nic(view, card)).collect()
 }
 
 fn nic(view: &View, nic: &Nic) -> Device {
@@ -66,7 +24,7 @@ fn nic(view: &View, nic: &Nic) -> Device {
         )
     };
     let mac: Vec<_> = settings.mac.iter().map(|byte| format!("{byte:02x}")).collect();
-    let attributes = [
+    let own = [
         ("dra.net/ifName", text(&settings.name)),
         ("dra.net/mac", text(&mac.join(":"))),
         ("dra.net/mtu", int(settings.mtu)),
@@ -88,45 +46,17 @@ fn nic(view: &View, nic: &Nic) -> Device {
         ("dra.net/sriovVfs", nic.sriov_vfs.and_then(int)),
         ("dra.net/isSriovVf", flag(nic.is_vf)),
     ];
-    device(view, nic_name(nic), Some(function), attributes)
+    let all = attributes(own).into_iter().chain(place(view, Some(function))).collect();
+    Device { name: nic_name(nic), attributes: Some(all), ..Device::default() }
 }
 
-/// Adds the attributes by which a claim matches a GPU with a NIC.
-fn device<const N: usize>(
-    view: &View,
-    name: String,
-    function: Option<&Function>,
-    own: [(&str, Option<DeviceAttribute>); N],
-) -> Device {
-    let shared = [
+/// The attributes by which a claim matches an accelerator with a NIC.
+pub fn place(view: &View, function: Option<&Function>) -> Attributes {
+    attributes([
         ("resource.kubernetes.io/pcieRoot", function.and_then(|it| text(it.root()?))),
         ("resource.kubernetes.io/numaNode", function.and_then(|it| int(it.numa_node?))),
         (RAIL, function.and_then(|it| int(view.rail(it.address)?))),
-    ];
-    let known = own.into_iter().chain(shared).filter_map(|(name, value)| Some((name.to_owned(), value?)));
-    Device { name, attributes: Some(BTreeMap::from_iter(known)), ..Device::default() }
-}
-
-fn text(text: &str) -> Option<DeviceAttribute> {
-    Some(DeviceAttribute {
-        string: Some(text[..text.floor_char_boundary(MAX_TEXT)].into()),
-        ..DeviceAttribute::default()
-    })
-}
-
-fn int(number: u32) -> Option<DeviceAttribute> {
-    Some(DeviceAttribute { int: Some(number.into()), ..DeviceAttribute::default() })
-}
-
-fn flag(flag: bool) -> Option<DeviceAttribute> {
-    Some(DeviceAttribute { bool: Some(flag), ..DeviceAttribute::default() })
-}
-
-/// A semantic version has three parts and no leading zeros.
-fn version(dotted: &str) -> Option<DeviceAttribute> {
-    let mut parts = dotted.split('.').chain(["0", "0"]).map(|part| part.parse::<u32>().ok());
-    let version = format!("{}.{}.{}", parts.next()??, parts.next()??, parts.next()??);
-    Some(DeviceAttribute { version: Some(version), ..DeviceAttribute::default() })
+    ])
 }
 
 #[cfg(test)]
@@ -135,24 +65,8 @@ mod tests {
     use crate::testing::view;
 
     #[test]
-    fn gpu() {
-        insta::assert_json_snapshot!(of(&view(), Driver::Gpu).unwrap()[0]);
-    }
-
-    #[test]
     fn nic_that_is_in_a_pod() {
-        insta::assert_json_snapshot!(of(&view(), Driver::Nic).unwrap());
-    }
-
-    #[test]
-    fn a_gpu_that_is_withdrawn_partitioned_or_the_plugins_is_left_out() {
-        let names = |view: &View| Vec::from_iter(of(view, Driver::Gpu).unwrap().into_iter().map(|device| device.name));
-        let mut view = view();
-        assert_eq!(names(&view), ["gpu-0", "gpu-1"]);
-        view.withdrawn.insert("GPU-1".into());
-        assert_eq!(names(&view), ["gpu-0"]);
-        view.gpus.as_mut().unwrap().cards[0].mig_enabled = Some(true);
-        assert!(names(&view).is_empty());
+        insta::assert_json_snapshot!(devices(&view()));
     }
 
     #[test]
@@ -161,7 +75,7 @@ mod tests {
         let link = &mut view.records.nic_claims.get_mut("claim-b").unwrap().nics[0].link;
         link.alias = "é".repeat(100);
         link.settings.addresses = vec![link.settings.addresses[0]; 9];
-        let attributes = of(&view, Driver::Nic).unwrap().remove(0).attributes.unwrap();
+        let attributes = devices(&view).remove(0).attributes.unwrap();
         assert_eq!(attributes["dra.net/alias"].string, Some("é".repeat(32)));
         assert_eq!(attributes["dra.net/ipv4"].string, Some(["192.168.2.1/24"; 4].join(",")));
     }

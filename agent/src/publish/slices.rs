@@ -4,15 +4,15 @@
 
 use std::{pin::pin, sync::Arc};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use berth_api::{
     names::{MAX_OBJECT_NAME, shorten},
     report::{describe, refusal},
 };
 use futures::StreamExt;
 use k8s_openapi::{
-    api::resource::v1::{Device, ResourcePool, ResourceSlice, ResourceSliceSpec},
-    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
+    api::resource::v1::{ResourcePool, ResourceSlice, ResourceSliceSpec},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use kube::{
     Api, ResourceExt,
@@ -21,16 +21,18 @@ use kube::{
 };
 use tokio::time::sleep;
 
-use super::{RETRY, devices};
+use super::{
+    RETRY, accelerators, nics,
+    pool::{self, Group},
+};
 use crate::{
     agent::{Agent, patiently},
+    features::Features,
     probes::Milestone,
-    view::{Driver, Node},
+    view::{Driver, Node, View},
 };
 
-const MAX_DEVICES: usize = 128;
-
-pub fn selector(agent: &Agent, driver: Driver) -> String {
+fn selector(agent: &Agent, driver: Driver) -> String {
     format!("spec.nodeName={},spec.driver={}", agent.arguments.node_name, driver.name())
 }
 
@@ -50,10 +52,15 @@ pub async fn keep(agent: Arc<Agent>, driver: Driver) -> Result<()> {
             () = sleep(RETRY), if failed => {}
         }
         let view = agent.view();
-        let (true, Some(node), Some(devices)) = (listed, &view.node, devices::of(&view, driver)) else { continue };
-        let stored: Vec<_> = store.state().iter().map(|slice| ResourceSlice::clone(slice)).collect();
-        let written = match revise(node, driver, &devices, &stored) {
-            Some(slices) => patiently(write(&api, slices, &stored)).await,
+        let (true, Some(node), Some(groups)) = (listed, &view.node, groups(&view, driver)) else { continue };
+        let contents = pool::divide(groups, view.features.is_some_and(Features::has_counter_slices));
+        let stored = store.state();
+        if driver != Driver::Nic {
+            let names = stored.iter().flat_map(|slice| &slice.spec.devices).flatten().map(|device| device.name.clone());
+            agent.edit_view(|view| drop(view.published.insert(driver, names.collect())));
+        }
+        let written = match revise(node, driver, &contents, &stored) {
+            Some(slices) => patiently(write(&agent, &api, slices, &stored)).await,
             None => Ok(()),
         };
         failed = written.is_err();
@@ -62,53 +69,66 @@ pub async fn keep(agent: Arc<Agent>, driver: Driver) -> Result<()> {
             // The watch has yet to show an earlier write.
             Err(error) if matches!(refusal(&*error), Some(404 | 409)) => {}
             Err(error) => {
-                agent.report("PublishFailed", Some(format!("slices of {}: {}", driver.name(), describe(&*error)))).await
+                agent
+                    .report("PublishFailed", Some(format!("slices of {}: {}", driver.name(), describe(&*error))))
+                    .await;
+                sleep(RETRY).await;
             }
         }
     }
 }
 
+/// `None` until the hardware, and what runs on it, has been looked at.
+fn groups(view: &View, driver: Driver) -> Option<Vec<Group>> {
+    match driver {
+        Driver::Gpu | Driver::Tpu => view.adopted.then(|| accelerators::groups(view, driver)),
+        Driver::Nic => view.machine.as_ref().map(|_| vec![Group { devices: nics::devices(view), counters: None }]),
+    }
+}
+
 /// The pool's next generation, or `None` if the stored one is right.
-fn revise(node: &Node, driver: Driver, devices: &[Device], stored: &[ResourceSlice]) -> Option<Vec<ResourceSlice>> {
+fn revise(
+    node: &Node,
+    driver: Driver,
+    contents: &[ResourceSliceSpec],
+    stored: &[Arc<ResourceSlice>],
+) -> Option<Vec<ResourceSlice>> {
     let generation = stored.iter().map(|slice| slice.spec.pool.generation).max().unwrap_or(0);
     let is_stored = |slice: &ResourceSlice| {
         let owned = |old: &ResourceSlice| old.owner_references() == slice.owner_references();
         stored.iter().any(|old| old.name_any() == slice.name_any() && old.spec == slice.spec && owned(old))
     };
-    let present = pool(node, driver, devices, generation);
+    let present = slices(node, driver, contents, generation);
     (present.len() != stored.len() || !present.iter().all(is_stored))
-        .then(|| pool(node, driver, devices, generation + 1))
+        .then(|| slices(node, driver, contents, generation + 1))
 }
 
-fn pool(node: &Node, driver: Driver, devices: &[Device], generation: i64) -> Vec<ResourceSlice> {
-    let chunks = devices.chunks(MAX_DEVICES);
-    let resource_slice_count = i64::try_from(chunks.len()).unwrap_or(i64::MAX);
-    let owner = OwnerReference {
-        api_version: "v1".into(),
-        kind: "Node".into(),
-        name: node.name.clone(),
-        uid: node.uid.clone(),
-        controller: Some(true),
-        block_owner_deletion: None,
-    };
-    let slice = |(index, devices): (usize, &[Device])| ResourceSlice {
+/// The scheduler takes slices in the order of their names.
+fn slices(node: &Node, driver: Driver, contents: &[ResourceSliceSpec], generation: i64) -> Vec<ResourceSlice> {
+    let resource_slice_count = i64::try_from(contents.len()).unwrap_or(i64::MAX);
+    let pool = shorten(&format!("{}-{}", node.name, driver.name()), MAX_OBJECT_NAME - 4);
+    let slice = |(index, content): (usize, &ResourceSliceSpec)| ResourceSlice {
         metadata: ObjectMeta {
-            name: Some(shorten(&format!("{}-{}-{index}", node.name, driver.name()), MAX_OBJECT_NAME)),
-            owner_references: Some(vec![owner.clone()]),
+            name: Some(format!("{pool}-{index:02}")),
+            owner_references: Some(vec![node.as_owner()]),
             ..ObjectMeta::default()
         },
         spec: ResourceSliceSpec {
             driver: driver.name().into(),
             node_name: Some(node.name.clone()),
             pool: ResourcePool { name: node.name.clone(), generation, resource_slice_count },
-            devices: Some(devices.to_vec()),
-            ..ResourceSliceSpec::default()
+            ..content.clone()
         },
     };
-    chunks.enumerate().map(slice).collect()
+    contents.iter().enumerate().map(slice).collect()
 }
 
-async fn write(api: &Api<ResourceSlice>, slices: Vec<ResourceSlice>, stored: &[ResourceSlice]) -> kube::Result<()> {
+async fn write(
+    agent: &Agent,
+    api: &Api<ResourceSlice>,
+    slices: Vec<ResourceSlice>,
+    stored: &[Arc<ResourceSlice>],
+) -> Result<()> {
     for old in stored.iter().filter(|old| slices.iter().all(|new| new.name_any() != old.name_any())) {
         api.delete(&old.name_any(), &DeleteParams::default()).await?;
     }
@@ -116,10 +136,18 @@ async fn write(api: &Api<ResourceSlice>, slices: Vec<ResourceSlice>, stored: &[R
         let name = slice.name_any();
         slice.metadata.resource_version =
             stored.iter().find(|old| old.name_any() == name).and_then(|old| old.resource_version());
-        match slice.metadata.resource_version {
-            Some(_) => api.replace(&name, &PostParams::default(), &slice).await?,
-            None => api.create(&PostParams::default(), &slice).await?,
+        let kept = match slice.metadata.resource_version {
+            Some(_) => api.replace(&name, &PostParams::default(), &slice).await,
+            None => api.create(&PostParams::default(), &slice).await,
         };
+        if kept.as_ref().map_or_else(|error| refusal(error) == Some(422), |kept| kept.spec != slice.spec) {
+            agent.features_doubted.notify_one();
+        }
+        // Partitions without their counters, or a failed device without its taint, must not stand.
+        if kept?.spec != slice.spec {
+            api.delete(&name, &DeleteParams::default()).await?;
+            bail!("the API server dropped fields of {name}");
+        }
         tracing::info!(slice = name, devices = slice.spec.devices.map_or(0, |devices| devices.len()), "published");
     }
     Ok(())
@@ -127,13 +155,17 @@ async fn write(api: &Api<ResourceSlice>, slices: Vec<ResourceSlice>, stored: &[R
 
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::api::resource::v1::Device;
+
     use super::*;
 
     #[test]
     fn a_pool_changes_as_a_whole_and_only_when_it_must() {
         let devices: Vec<_> = (0..130).map(|n| Device { name: format!("d{n}"), ..Device::default() }).collect();
-        let revised =
-            |count: usize, stored: &[ResourceSlice]| revise(&Node::default(), Driver::Nic, &devices[..count], stored);
+        let revised = |count: usize, stored: &[ResourceSlice]| {
+            let contents = pool::divide(vec![Group { devices: devices[..count].to_vec(), counters: None }], true);
+            revise(&Node::default(), Driver::Nic, &contents, &Vec::from_iter(stored.iter().cloned().map(Arc::new)))
+        };
         let shape =
             |slices: Vec<ResourceSlice>| {
                 Vec::from_iter(slices.into_iter().map(|it| {

@@ -14,7 +14,7 @@ use crate::{
 
 /// The clique of the cards that have joined one, unless they disagree.
 pub fn clique(gpus: &Gpus) -> Option<String> {
-    let mut cliques = gpus.cards.iter().filter_map(|gpu| gpu.clique.as_ref());
+    let mut cliques = gpus.cards.values().filter_map(|gpu| gpu.clique.as_ref());
     cliques.next().filter(|first| cliques.all(|other| other == *first)).cloned()
 }
 

@@ -9,10 +9,8 @@ use std::{
 };
 
 use berth_proto::nri;
-use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
 
-use crate::cdi;
+use crate::{cdi, pods::Pod};
 
 /// On the API server's copy of a static pod: the UID that the runtime knows it by.
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
@@ -52,8 +50,8 @@ impl Users {
 
     /// Whether a pod that is not among `bound` may be running on a GPU. `None` without the runtime's word.
     pub fn any_stray(&self, bound: &[Pod]) -> Option<bool> {
-        let is = |pod: &Pod, uid| {
-            pod.metadata.uid.as_ref() == Some(uid) || pod.annotations().get(MIRROR_ANNOTATION) == Some(uid)
+        let is = |pod: &Pod, uid: &String| {
+            pod.metadata.uid == *uid || pod.metadata.annotations.get(MIRROR_ANNOTATION) == Some(uid)
         };
         let known = self.known();
         known.complete.then(|| known.pods.values().any(|uid| !bound.iter().any(|pod| is(pod, uid))))

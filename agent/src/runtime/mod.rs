@@ -17,9 +17,10 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::agent::Agent;
+use crate::{agent::Agent, files};
 
 const RECONNECT: Duration = Duration::from_millis(500);
+const CDI_CHECK: Duration = Duration::from_secs(5);
 /// A runtime that is away for less than this is only restarting.
 const RESTART_TIME: Duration = Duration::from_secs(15);
 /// Under the host's root: containerd's own place, and that of k3s and RKE2. CRI-O always acts on CDI.
@@ -69,8 +70,29 @@ impl nri::Plugin for Agent {
     }
 }
 
+/// Asks again whenever containerd has been restarted.
+pub async fn follow_cdi(agent: Arc<Agent>) -> Result<()> {
+    let sockets = || CONTAINERD_SOCKETS.map(|socket| files::identity(&agent.arguments.host_root.join(socket)));
+    let mut asked = None;
+    loop {
+        sleep(CDI_CHECK).await;
+        let now = Some(sockets());
+        if asked != now && check_cdi(&agent).await {
+            asked = now;
+        }
+        let view = agent.view();
+        let matters = view.cdi_off && (!view.accelerators().is_empty() || !view.nics().is_empty());
+        agent.report("CdiDisabled", matters.then(|| CDI_OFF.into())).await;
+    }
+}
+
+/// Returns whether the runtime said.
+pub async fn check_cdi(agent: &Agent) -> bool {
+    ignores_cdi(&agent.arguments.host_root).await.inspect(|off| agent.edit_view(|view| view.cdi_off = *off)).is_some()
+}
+
 /// Whether containerd ignores CDI devices, as 1.7 does by default, in silence. `None` if it does not say.
-pub async fn ignores_cdi(host: &Path) -> Option<bool> {
+async fn ignores_cdi(host: &Path) -> Option<bool> {
     for socket in CONTAINERD_SOCKETS {
         let ask = async {
             let mut runtime = RuntimeServiceClient::new(grpc::connect(host.join(socket)).await.ok()?);

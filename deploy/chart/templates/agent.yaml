@@ -1,5 +1,5 @@
 {{- $agent := .Values.agent }}
-{{- $config := toYaml (dict "topology" .Values.topology) }}
+{{- $config := toJson (pick .Values "topology" "layouts" "gpus" "devicePlugin") }}
 {{- /* Mounted where the host has them, since the kubelet and the runtime exchange these paths with the agent. */}}
 {{- $folders := dict "state" $agent.stateDir "hook" $agent.hookDir "cdi" "/var/run/cdi" "nri" "/var/run/nri" }}
 {{- range list "plugins" "plugins_registry" "device-plugins" "pod-resources" }}
@@ -23,11 +23,18 @@ spec:
   template:
     metadata:
       labels: {{- include "berth.labels" "agent" | nindent 8 }}
-      annotations: {berth.dev/config: {{ sha256sum $config | quote }}}
+      annotations:
+        berth.dev/config: {{ sha256sum $config | quote }}
+        {{- with $agent.metricsPort }}
+        prometheus.io/scrape: "true"
+        prometheus.io/port: {{ int . | quote }}
+        {{- end }}
     spec:
       serviceAccountName: berth-agent
       priorityClassName: system-node-critical
       hostNetwork: true
+      # NVML names the processes on a GPU by the host's ids.
+      hostPID: true
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") $agent.nodeSelector | toJson }}
       tolerations: {{ toJson $agent.tolerations }}
@@ -44,6 +51,11 @@ spec:
             - {{ printf "--state-dir=%s" $agent.stateDir | quote }}
             - {{ printf "--hook-dir=%s" $agent.hookDir | quote }}
             - --health-address=127.0.0.1:{{ int $agent.healthPort }}
+            {{- with $agent.metricsPort }}
+            - --metrics-address=0.0.0.0:{{ int . }}
+          ports:
+            - {name: metrics, containerPort: {{ int . }}}
+            {{- end }}
           # To open the GPUs' device nodes, and to enter pods' network namespaces.
           securityContext: {privileged: true}
           startupProbe:
@@ -61,12 +73,14 @@ spec:
             # A driver and a pod's namespace are both mounted after the agent has started.
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
             - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
+            # Each MPS daemon gets a file system there.
+            - {name: run, mountPath: /var/run/berth, mountPropagation: Bidirectional}
             {{- range $name, $path := $folders }}
             - {name: {{ $name }}, mountPath: {{ quote $path }}}
             {{- end }}
       volumes:
         - {name: config, configMap: {name: berth-agent}}
         - {name: host, hostPath: {path: /}}
-        {{- range $name, $path := merge (dict "netns" "/var/run/netns") $folders }}
+        {{- range $name, $path := merge (dict "netns" "/var/run/netns" "run" "/var/run/berth") $folders }}
         - {name: {{ $name }}, hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}}
         {{- end }}

@@ -5,13 +5,14 @@ kind: ClusterRole
 metadata: {name: berth-controller}
 rules:
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, patch]}
   - {apiGroups: [batch], resources: [jobs/status], verbs: [patch]}
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [get]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, get, update]}
   - apiGroups: [resource.k8s.io]
-    resources: [resourceclaims, resourceclaimtemplates, resourceslices]
+    resources: [deviceclasses, resourceclaims, resourceclaimtemplates, resourceslices]
     verbs: [list, watch]
   - apiGroups: [kueue.x-k8s.io]
     resources: [resourceflavors, clusterqueues, localqueues, workloads]

@@ -1,11 +1,24 @@
+{{- range $name, $type := dict "gpu.nvidia.com" "gpu" "mig.nvidia.com" "mig" "shared.gpu.berth.dev" "share" }}
+---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
-metadata: {name: gpu.nvidia.com}
+metadata: {name: {{ $name }}}
 spec:
+  {{- if eq $type "gpu" }}
   # Lets DRA serve plain limits too. An API server without DRAExtendedResource drops the field.
   extendedResourceName: nvidia.com/gpu
+  {{- end }}
   selectors:
-    - cel: {expression: 'device.driver == "gpu.nvidia.com" && device.attributes["gpu.nvidia.com"].type == "gpu"'}
+    - cel: {expression: 'device.driver == "gpu.nvidia.com" && device.attributes["gpu.nvidia.com"].type == "{{ $type }}"'}
+{{- end }}
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata: {name: tpu.google.com}
+spec:
+  extendedResourceName: google.com/tpu
+  selectors:
+    - cel: {expression: 'device.driver == "tpu.google.com"'}
 {{- /* An RDMA NIC that is paired with no GPU, such as one for storage, is a plain netdev. */}}
 {{- $rdma := `device.attributes["dra.net"].rdma && "rail" in device.attributes["berth.dev"]` }}
 {{- $netdev := printf "!(%s)" $rdma }}

@@ -36,3 +36,24 @@ webhooks:
           oldObject == null
           || object.spec != oldObject.spec
           || object.metadata.?labels[?"kueue.x-k8s.io/queue-name"] != oldObject.metadata.?labels[?"kueue.x-k8s.io/queue-name"]
+  - name: claims.berth.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # While Berth is down, a bad config is refused later, by the agent.
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    clientConfig:
+      service: {name: berth-webhook, namespace: {{ quote .Release.Namespace }}, path: /mutate-resource-v1}
+    rules:
+      - apiGroups: [resource.k8s.io]
+        apiVersions: [v1]
+        resources: [resourceclaims, resourceclaimtemplates, deviceclasses]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      - name: has-a-config-or-a-share
+        expression: >-
+          [object.spec.?spec.orValue(object.spec)].map(spec, spec.?devices.orValue(spec)).exists(all,
+            all.?config.orValue([]).exists(it, it.?opaque.?driver.orValue("") == "gpu.nvidia.com")
+            || all.?requests.orValue([]).exists(request,
+              (request.?firstAvailable.orValue([]) + [request.?exactly.orValue({})]).exists(it,
+                it.?deviceClassName.orValue("") == "shared.gpu.berth.dev")))

@@ -1,9 +1,11 @@
 //! The driver's files on the host: what a container needs in order to run CUDA.
 
 use std::{
+    collections::BTreeMap,
     fs,
     os::unix::fs::{FileTypeExt, MetadataExt},
     path::{Component, Path, PathBuf},
+    sync::OnceLock,
 };
 
 use nix::sys::stat;
@@ -18,6 +20,8 @@ const NVML: &str = "libnvidia-ml.so.1";
 const MAX_LINKS: u32 = 40;
 const PROGRAM_FOLDERS: [&str; 4] = ["/usr/bin", "/bin", "/usr/sbin", "/usr/local/bin"];
 const PROGRAMS: [&str; 4] = ["nvidia-smi", "nvidia-debugdump", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"];
+const IMEX_CHANNELS: &str = "nvidia-caps-imex-channels";
+const MIG_MINORS: &str = "proc/driver/nvidia-caps/mig-minors";
 const SOCKETS: [&str; 2] = ["/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket"];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -30,6 +34,21 @@ pub struct Install {
     pub libraries: Vec<Library>,
     /// Programs, firmware, and the sockets of the driver's daemons.
     pub files: Vec<DriverFile>,
+    /// The major number of the channels through which GPUs share memory between machines.
+    pub imex_major: Option<u64>,
+}
+
+impl Install {
+    pub fn imex_channel(&self, channel: u32) -> Option<DeviceNode> {
+        let path = format!("/dev/{IMEX_CHANNELS}/channel{channel}").into();
+        Some(DeviceNode { path, major: self.imex_major?, minor: channel.into() })
+    }
+
+    /// The first of its libraries and programs that the host, whose `/` is at `host`, no longer has.
+    pub fn missing(&self, host: &Path) -> Option<&Path> {
+        let files = self.libraries.iter().map(|library| &library.file).chain(&self.files);
+        files.map(|file| &*file.on_host).find(|file| !under(host, file).exists())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -54,7 +73,12 @@ pub(super) struct Location {
     /// Under the root: NVML's file, and the folder of the link to it.
     nvml: PathBuf,
     folder: PathBuf,
+    /// The minor number of each.
+    capabilities: OnceLock<BTreeMap<Capability, u32>>,
 }
+
+/// A GPU's minor, a GPU instance of it, and perhaps a compute instance in that.
+type Capability = (u32, u32, Option<u32>);
 
 impl Location {
     pub fn search(host: &Path, root: &Path) -> Vec<Self> {
@@ -63,7 +87,7 @@ impl Location {
         let base = under(host, root);
         let at = |folder: &str| {
             let (folder, nvml) = (resolve(&base, Path::new(folder))?, resolve(&base, &Path::new(folder).join(NVML))?);
-            Some(Self { host: host.into(), root: root.into(), nvml, folder })
+            Some(Self { host: host.into(), root: root.into(), nvml, folder, capabilities: OnceLock::new() })
         };
         folders.into_iter().filter_map(at).collect()
     }
@@ -88,7 +112,30 @@ impl Location {
         let images = self.names_in(&firmware).into_iter().filter(|name| name.starts_with("gsp"));
         let others = images.map(|name| firmware.join(name)).chain(SOCKETS.map(PathBuf::from));
         let files = programs.chain(others.filter_map(|path| self.file(&path, &path))).collect();
-        Ok(Install { version, cuda_version, control_nodes: self.control_nodes()?, libraries, files })
+        let imex_major = self.major(IMEX_CHANNELS, &format!("{IMEX_CHANNELS}/channel0"));
+        Ok(Install { version, cuda_version, control_nodes: self.control_nodes()?, libraries, files, imex_major })
+    }
+
+    /// The two device nodes that open a compute instance.
+    pub fn capabilities(&self, gpu: u32, outer: u32, inner: u32) -> Result<Vec<DeviceNode>, Error> {
+        let minors = self.capabilities.get_or_init(|| {
+            let table = [self.base(), self.host.clone()].iter().find_map(|root| read(&root.join(MIG_MINORS)));
+            table.unwrap_or_default().lines().filter_map(capability).collect()
+        });
+        let major = self.major("nvidia-caps", "nvidia-caps/nvidia-cap1");
+        let node = |inner| {
+            let minor = *minors.get(&(gpu, outer, inner))?;
+            Some(DeviceNode {
+                path: format!("/dev/nvidia-caps/nvidia-cap{minor}").into(),
+                major: major?,
+                minor: minor.into(),
+            })
+        };
+        let nodes: Option<_> = [None, Some(inner)].into_iter().map(node).collect();
+        nodes.ok_or_else(|| Error::Missing {
+            root: self.root.clone(),
+            file: format!("entry for gpu{gpu}/gi{outer} in /{MIG_MINORS}"),
+        })
     }
 
     fn base(&self) -> PathBuf {
@@ -135,24 +182,33 @@ impl Location {
     /// The host need not have these files: NVIDIA's programs create them on first use, and the runtime only needs
     /// their numbers.
     fn control_nodes(&self) -> Result<Vec<DeviceNode>, Error> {
-        let major_of = |name: &str| {
-            let mut files = [self.base(), self.host.clone()].into_iter().map(|root| root.join("dev").join(name));
-            let node = files.find_map(|file| fs::metadata(file).ok().filter(|node| node.file_type().is_char_device()));
-            node.map(|node| stat::major(node.rdev()))
-        };
-        let registered = || {
-            let devices = read(&self.host.join("proc/devices"))?;
-            devices.lines().find_map(|line| line.strip_suffix(" nvidia-uvm")?.trim().parse().ok())
-        };
-        let uvm = major_of("nvidia-uvm").or_else(registered).ok_or(Error::NoUvm)?;
+        let uvm = self.major("nvidia-uvm", "nvidia-uvm").ok_or(Error::NoUvm)?;
         let mut nodes = vec![("nvidiactl", MAJOR, 255), ("nvidia-uvm", uvm, 0), ("nvidia-uvm-tools", uvm, 1)];
-        nodes.extend(major_of("nvidia-modeset").map(|_| ("nvidia-modeset", MAJOR, 254)));
+        nodes.extend(self.major("nvidia-modeset", "nvidia-modeset").map(|_| ("nvidia-modeset", MAJOR, 254)));
         let node = |(name, major, minor)| DeviceNode { path: Path::new("/dev").join(name), major, minor };
         Ok(nodes.into_iter().map(node).collect())
     }
+
+    /// From one of the device's files under `dev`, or else from the name that the kernel has it under.
+    fn major(&self, name: &str, file: &str) -> Option<u64> {
+        let mut files = [self.base(), self.host.clone()].into_iter().map(|root| root.join("dev").join(file));
+        let node = files.find_map(|file| fs::metadata(file).ok().filter(|node| node.file_type().is_char_device()));
+        node.map(|node| stat::major(node.rdev())).or_else(|| {
+            let devices = read(&self.host.join("proc/devices"))?;
+            devices.lines().find_map(|line| line.strip_suffix(name)?.strip_suffix(' ')?.trim().parse().ok())
+        })
+    }
 }
 
-fn under(base: &Path, path: &Path) -> PathBuf {
+/// Reads a line like `gpu0/gi1/ci0/access 13`.
+fn capability(line: &str) -> Option<(Capability, u32)> {
+    let (path, minor) = line.split_once("/access ")?;
+    let mut parts = path.split('/');
+    let mut number = |prefix| parts.next()?.strip_prefix(prefix)?.parse().ok();
+    Some(((number("gpu")?, number("gi")?, number("ci")), minor.parse().ok()?))
+}
+
+pub(super) fn under(base: &Path, path: &Path) -> PathBuf {
     base.components().chain(path.components().filter(|part| *part != Component::RootDir)).collect()
 }
 

@@ -1,12 +1,29 @@
-//! NVIDIA GPUs: the driver's files, and what NVML says of each card.
+//! NVIDIA GPUs: the driver's files and programs, and each card through NVML.
 
+mod health;
+mod identity;
 mod install;
+mod load;
+mod mig;
+pub mod mps;
 mod nvml;
+mod programs;
 
-use std::path::{Path, PathBuf};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
+use berth_layout::mig::Profile;
+pub use health::{Event, Events, Vitals};
 pub use install::{DriverFile, Install, Library};
+pub use load::{Load, Process};
+pub use mig::{Instance, Mig};
+use nvml::call;
+pub use nvml::{Card, ComputeMode};
 use nvml_wrapper::{Nvml, error::NvmlError};
+pub use programs::{Programs, TimeSlice};
 
 use crate::{DeviceNode, pci};
 
@@ -21,12 +38,31 @@ pub enum Error {
     Start(PathBuf, #[source] NvmlError),
     #[error("NVML cannot report the {0}")]
     Query(&'static str, #[source] NvmlError),
+    #[error("NVML cannot {0}")]
+    Command(&'static str, #[source] NvmlError),
     #[error("NVML reports a bad address")]
     Address(#[from] pci::BadAddress),
     #[error("the driver under {} has no {file}; its installation is incomplete", .root.display())]
     Missing { root: PathBuf, file: String },
     #[error("CUDA needs the kernel module nvidia-uvm; run `modprobe nvidia-uvm` on the node")]
     NoUvm,
+    #[error("cannot run the driver's {0}")]
+    Spawn(&'static str, #[source] io::Error),
+    #[error("{0} failed: {1}")]
+    Program(&'static str, String),
+}
+
+impl Error {
+    /// Whether the card has fallen off the bus.
+    pub fn is_lost(&self) -> bool {
+        matches!(self, Self::Query(_, NvmlError::GpuLost) | Self::Command(_, NvmlError::GpuLost))
+    }
+
+    /// Whether the driver has gone or been replaced, so that NVML must be loaded again.
+    pub fn is_of_the_driver(&self) -> bool {
+        use NvmlError::{DriverNotLoaded, LibRmVersionMismatch, Uninitialized};
+        matches!(self, Self::Query(_, DriverNotLoaded | LibRmVersionMismatch | Uninitialized))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -44,22 +80,32 @@ pub struct Gpu {
     pub addressing_mode: Option<&'static str>,
     /// `<cluster UUID>.<clique id>`, on a fabric that spans machines.
     pub clique: Option<String>,
+    /// The GPU at the far end of each NVLink that leads straight to one. A switch brings all equally near.
+    pub nvlink_peers: Vec<pci::Address>,
+    /// Empty on a card that has no MIG, and with some drivers while MIG is off.
+    pub profiles: Vec<Profile>,
     /// Absent on a card that has no MIG.
-    pub mig_enabled: Option<bool>,
+    pub mig: Option<Mig>,
 }
 
 impl Gpu {
     pub fn device_node(&self) -> DeviceNode {
         DeviceNode { path: format!("/dev/nvidia{}", self.minor).into(), major: MAJOR, minor: self.minor.into() }
     }
-}
 
-/// One look at the driver and its cards.
-pub struct Survey {
-    pub install: Install,
-    pub gpus: Vec<Gpu>,
-    /// The cards that did not answer, by NVML's index.
-    pub failed: Vec<(u32, Error)>,
+    pub fn mig_enabled(&self) -> bool {
+        self.mig.as_ref().is_some_and(|mig| mig.enabled)
+    }
+
+    pub fn instances(&self) -> &[Instance] {
+        self.mig.as_ref().map_or(&[], |mig| &mig.instances)
+    }
+
+    /// Before Hopper, a change of MIG mode resets the card, which takes its NVLink peers along and which many virtual
+    /// machines forbid.
+    pub fn switches_mig_live(&self) -> bool {
+        self.mig.is_some() && self.compute_capability.0 >= 9
+    }
 }
 
 pub struct Driver {
@@ -69,31 +115,29 @@ pub struct Driver {
 
 impl Driver {
     /// Loads NVML from the first of `roots` where it starts. Those are paths of the host, whose `/` is at `host`.
-    pub fn load(host: &Path, roots: &[PathBuf]) -> Result<Self, Error> {
+    pub fn load(host: &Path, roots: &[PathBuf]) -> Result<Arc<Self>, Error> {
         let mut failure = None;
         for location in roots.iter().flat_map(|root| install::Location::search(host, root)) {
             let library = location.nvml();
             match Nvml::builder().lib_path(library.as_os_str()).init() {
-                Ok(nvml) => return Ok(Self { nvml, location }),
+                Ok(nvml) => return Ok(Arc::new(Self { nvml, location })),
                 Err(error) => failure = failure.or(Some(Error::Start(library, error))),
             }
         }
         Err(failure.unwrap_or_else(|| Error::NoDriver(roots.to_vec())))
     }
 
-    pub fn survey(&self) -> Result<Survey, Error> {
+    pub fn install(&self) -> Result<Install, Error> {
         let version = self.nvml.sys_driver_version().map_err(|error| Error::Query("driver version", error))?;
-        let cuda = nvml::cuda_version(&self.nvml).map_err(|error| Error::Query("CUDA version", error))?;
-        let count = self.nvml.device_count().map_err(|error| Error::Query("number of GPUs", error))?;
-        let install = self.location.install(version, (cuda / 1000, cuda % 1000 / 10))?;
-        let mut survey = Survey { install, gpus: Vec::new(), failed: Vec::new() };
-        for index in 0..count {
-            match nvml::describe(&self.nvml, index) {
-                Ok(gpu) => survey.gpus.push(gpu),
-                Err(error) => survey.failed.push((index, error)),
-            }
-        }
-        survey.gpus.sort_by_key(|gpu| gpu.address);
-        Ok(survey)
+        // nvml-wrapper's own call is the second version, which fails unless the linker can find libcuda.
+        let mut cuda = 0;
+        call!(self, nvmlSystemGetCudaDriverVersion(&raw mut cuda))
+            .map_err(|error| Error::Query("CUDA version", error))?;
+        self.location.install(version, (cuda / 1000, cuda % 1000 / 10))
+    }
+
+    /// Lost cards are counted.
+    pub fn count(&self) -> Result<u32, Error> {
+        self.nvml.device_count().map_err(|error| Error::Query("number of GPUs", error))
     }
 }

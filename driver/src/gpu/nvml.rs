@@ -1,118 +1,130 @@
-//! Asks NVML about the driver and its cards.
+//! A handle on one card, and the means of calling NVML where nvml-wrapper has no call, or a wrong one.
+#![allow(unsafe_code)]
 
-use nvml_wrapper::{
-    Device, Nvml,
-    enum_wrappers::device::Brand,
-    enums::device::DeviceArchitecture,
-    error::{NvmlError, nvml_try},
-};
+use std::{ffi::c_char, ptr, sync::Arc};
+
+use nvml_wrapper::{Device, error::NvmlError};
 use nvml_wrapper_sys::bindings as sys;
+use serde::{Deserialize, Serialize};
 
-use super::{Error, Gpu};
+use super::{Driver, Error};
 
-pub(super) fn describe(nvml: &Nvml, index: u32) -> Result<Gpu, Error> {
-    let device = required("GPU", nvml.device_by_index(index))?;
-    let capability = required("compute capability", device.cuda_compute_capability())?;
-    Ok(Gpu {
-        uuid: required("UUID", device.uuid())?,
-        minor: required("minor number", device.minor_number())?,
-        address: required("PCI address", device.pci_info())?.bus_id.parse()?,
-        product: required("name", device.name())?,
-        brand: optional("brand", device.brand())?.map_or("Unknown", brand),
-        architecture: optional("architecture", device.architecture())?.map_or("Unknown", architecture),
-        compute_capability: (capability.major, capability.minor),
-        memory: optional("memory", device.memory_info())?.map(|memory| memory.total),
-        addressing_mode: optional("addressing mode", addressing_mode(&device))?.flatten(),
-        clique: optional("NVLink fabric", clique(&device))?.flatten(),
-        mig_enabled: optional("MIG mode", device.mig_mode())?.map(|mode| mode.current == sys::NVML_DEVICE_MIG_ENABLE),
-    })
+/// Calls one of NVML's functions. A pointer must be a handle that NVML gave, or lead to as much as its header asks for.
+macro_rules! call {
+    ($driver:expr, $function:ident($($argument:expr),*)) => {
+        match $driver.nvml.lib().$function.as_ref() {
+            Ok(function) => {
+                #[allow(unsafe_code)]
+                // SAFETY: the bindings give the function's type, and `$driver` keeps NVML loaded and initialised.
+                let code = unsafe { function($($argument),*) };
+                nvml_wrapper::error::nvml_try(code)
+            }
+            Err(_) => Err(nvml_wrapper::error::NvmlError::FunctionNotFound),
+        }
+    };
+}
+pub(super) use call;
+
+/// Any call on it can block for ever.
+pub struct Card {
+    pub(super) driver: Arc<Driver>,
+    handle: sys::nvmlDevice_t,
 }
 
-fn required<T>(what: &'static str, result: Result<T, NvmlError>) -> Result<T, Error> {
+// SAFETY: NVML is thread-safe, and a handle is good for as long as `driver` keeps it initialised.
+unsafe impl Send for Card {}
+// SAFETY: as above.
+unsafe impl Sync for Card {}
+
+/// NVML's `nvmlComputeMode_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ComputeMode(pub u32);
+
+impl ComputeMode {
+    pub const DEFAULT: Self = Self(0);
+    pub const EXCLUSIVE_PROCESS: Self = Self(3);
+}
+
+impl Card {
+    pub fn open(driver: &Arc<Driver>, index: u32) -> Result<Self, Error> {
+        let mut handle = ptr::null_mut();
+        required("GPU", call!(driver, nvmlDeviceGetHandleByIndex_v2(index, &raw mut handle)))?;
+        Ok(Self { driver: driver.clone(), handle })
+    }
+
+    pub fn compute_mode(&self) -> Result<ComputeMode, Error> {
+        let mut mode = 0;
+        required("compute mode", call!(self.driver, nvmlDeviceGetComputeMode(self.handle, &raw mut mode)))?;
+        Ok(ComputeMode(mode))
+    }
+
+    pub fn set_compute_mode(&self, mode: ComputeMode) -> Result<(), Error> {
+        commanded("set the compute mode", call!(self.driver, nvmlDeviceSetComputeMode(self.handle, mode.0)))
+    }
+
+    pub(super) fn handle(&self) -> sys::nvmlDevice_t {
+        self.handle
+    }
+
+    pub(super) fn device(&self) -> Device<'_> {
+        // SAFETY: the handle came from this NVML.
+        unsafe { Device::new(self.handle, &self.driver.nvml) }
+    }
+}
+
+/// NVML's structs, which hold only numbers and raw pointers.
+pub(super) trait Plain {}
+
+impl Plain for sys::nvmlComputeInstanceProfileInfo_t {}
+impl Plain for sys::nvmlDeviceAttributes_t {}
+impl Plain for sys::nvmlEventData_t {}
+impl Plain for sys::nvmlFieldValue_t {}
+impl Plain for sys::nvmlGpuFabricInfo_t {}
+impl Plain for sys::nvmlGpuInstanceInfo_t {}
+impl Plain for sys::nvmlGpuInstancePlacement_t {}
+impl Plain for sys::nvmlGpuInstanceProfileInfo_v2_t {}
+impl Plain for sys::nvmlMemory_v2_t {}
+impl Plain for sys::nvmlPciInfo_t {}
+impl Plain for sys::nvmlProcessInfo_t {}
+
+pub(super) fn blank<T: Plain>() -> T {
+    // SAFETY: zero is a value of every number and raw pointer.
+    unsafe { std::mem::zeroed() }
+}
+
+/// What a versioned struct starts with: its size, and its version in the top byte.
+pub(super) fn version<T>(number: u32) -> u32 {
+    u32::try_from(size_of::<T>()).expect("NVML's structs are small") | number << 24
+}
+
+pub(super) fn unsigned(field: &sys::nvmlFieldValue_t) -> u32 {
+    // SAFETY: the union began as zeros, and any bits are an integer.
+    unsafe { field.value.uiVal }
+}
+
+pub(super) fn text(buffer: &[c_char]) -> String {
+    let bytes = buffer.iter().map(|character| character.to_ne_bytes()[0]).take_while(|byte| *byte != 0);
+    String::from_utf8_lossy(&Vec::from_iter(bytes)).into()
+}
+
+pub(super) fn commanded(what: &'static str, result: Result<(), NvmlError>) -> Result<(), Error> {
+    result.map_err(|error| Error::Command(what, error))
+}
+
+pub(super) fn required<T>(what: &'static str, result: Result<T, NvmlError>) -> Result<T, Error> {
     result.map_err(|error| Error::Query(what, error))
 }
 
 /// For what an older driver, a simpler card or a newer one than nvml-wrapper knows may be unable to say.
-fn optional<T>(what: &'static str, result: Result<T, NvmlError>) -> Result<Option<T>, Error> {
+pub(super) fn optional<T>(what: &'static str, result: Result<T, NvmlError>) -> Result<Option<T>, Error> {
     match result {
         Err(
             NvmlError::NotSupported
+            | NvmlError::NoPermission
             | NvmlError::FunctionNotFound
             | NvmlError::FailedToLoadSymbol(_)
             | NvmlError::UnexpectedVariant(_),
         ) => Ok(None),
         result => required(what, result).map(Some),
-    }
-}
-
-/// nvml-wrapper's own call is the second version, which fails unless the linker can find libcuda. The agent's cannot.
-#[allow(unsafe_code)]
-pub(super) fn cuda_version(nvml: &Nvml) -> Result<i32, NvmlError> {
-    let call = nvml.lib().nvmlSystemGetCudaDriverVersion.as_ref().map_err(|_| NvmlError::FunctionNotFound)?;
-    let mut version = 0;
-    // SAFETY: the call writes one int.
-    nvml_try(unsafe { call(&raw mut version) }).map(|()| version)
-}
-
-#[allow(unsafe_code)]
-fn clique(device: &Device<'_>) -> Result<Option<String>, NvmlError> {
-    let call = device.nvml().lib().nvmlDeviceGetGpuFabricInfo.as_ref().map_err(|_| NvmlError::FunctionNotFound)?;
-    let mut info = sys::nvmlGpuFabricInfo_t { clusterUuid: [0; 16], status: 0, cliqueId: 0, state: 0 };
-    // SAFETY: the handle is live while `device` is, and `info` is the struct that this call fills.
-    nvml_try(unsafe { call(device.handle(), &raw mut info) })?;
-
-    // A baseboard whose NVSwitches reach no other machine completes its registration with a zero UUID.
-    let joined = u32::from(info.state) == sys::NVML_GPU_FABRIC_STATE_COMPLETED && nvml_try(info.status).is_ok();
-    Ok((joined && info.clusterUuid != [0; 16]).then(|| {
-        let hex = format!("{:032x}", u128::from_be_bytes(info.clusterUuid));
-        format!("{}-{}-{}-{}-{}.{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..], info.cliqueId)
-    }))
-}
-
-#[allow(unsafe_code)]
-fn addressing_mode(device: &Device<'_>) -> Result<Option<&'static str>, NvmlError> {
-    let call = device.nvml().lib().nvmlDeviceGetAddressingMode.as_ref().map_err(|_| NvmlError::FunctionNotFound)?;
-    // A versioned struct starts with its size, and its version in the top byte.
-    let mut mode = sys::nvmlDeviceAddressingMode_t { version: 8 | 1 << 24, value: 0 };
-    // SAFETY: the handle is live while `device` is, and `mode` is the struct that its version field announces.
-    nvml_try(unsafe { call(device.handle(), &raw mut mode) })?;
-    Ok(["None", "HMM", "ATS"].get(mode.value as usize).copied())
-}
-
-/// As NVIDIA's DRA driver spells them, for selectors compare these strings.
-fn brand(brand: Brand) -> &'static str {
-    match brand {
-        Brand::Unknown => "Unknown",
-        Brand::Quadro => "Quadro",
-        Brand::Tesla => "Tesla",
-        Brand::NVS => "NVS",
-        Brand::GRID => "Grid",
-        Brand::GeForce => "GeForce",
-        Brand::Titan => "Titan",
-        Brand::VApps => "NvidiaVApps",
-        Brand::VPC => "NvidiaVPC",
-        Brand::VCS => "NvidiaVCS",
-        Brand::VWS => "NvidiaVWS",
-        Brand::CloudGaming | Brand::VGaming => "NvidiaCloudGaming",
-        Brand::QuadroRTX => "QuadroRTX",
-        Brand::NvidiaRTX => "NvidiaRTX",
-        Brand::Nvidia => "Nvidia",
-        Brand::GeForceRTX => "GeForceRTX",
-        Brand::TitanRTX => "TitanRTX",
-    }
-}
-
-fn architecture(architecture: DeviceArchitecture) -> &'static str {
-    match architecture {
-        DeviceArchitecture::Kepler => "Kepler",
-        DeviceArchitecture::Maxwell => "Maxwell",
-        DeviceArchitecture::Pascal => "Pascal",
-        DeviceArchitecture::Volta => "Volta",
-        DeviceArchitecture::Turing => "Turing",
-        DeviceArchitecture::Ampere => "Ampere",
-        DeviceArchitecture::Ada => "Ada Lovelace",
-        DeviceArchitecture::Hopper => "Hopper",
-        DeviceArchitecture::Blackwell => "Blackwell",
-        DeviceArchitecture::Unknown => "Unknown",
     }
 }

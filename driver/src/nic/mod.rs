@@ -2,6 +2,7 @@
 //!
 //! A NIC is known by its PCI address. Its link's name and index change as it moves between namespaces.
 
+mod changes;
 mod link;
 mod loan;
 mod netlink;
@@ -12,6 +13,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub use changes::Changes;
 pub use link::{Cidr, Link, Route, Settings};
 pub use loan::{give_back, lend};
 use serde::{Deserialize, Serialize};
@@ -106,12 +108,7 @@ fn links_of<'a>(folder: &Path, links: &'a [link::Placed]) -> Vec<&'a link::Place
 }
 
 fn rdma(sysfs: &Sysfs, folder: &Path) -> Option<Rdma> {
-    let node = |folder: &Path, name: &str| {
-        let numbers = read(&folder.join(name).join("dev"))?;
-        let (major, minor) = numbers.split_once(':')?;
-        let path = Path::new("/dev/infiniband").join(name);
-        Some(DeviceNode { path, major: major.parse().ok()?, minor: minor.parse().ok()? })
-    };
+    let node = |class: &Path, name: &str| DeviceNode::listed(class, name, Path::new("/dev/infiniband"));
     let verbs = folder.join("infiniband_verbs");
     let name = names_in(&verbs).into_iter().next()?;
     let nodes = [Some(node(&verbs, &name)?), node(&sysfs.0.join("class/misc"), "rdma_cm")];

@@ -6,20 +6,26 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use berth_mock_nvml::state::{Faults, Gpu, State};
+use berth_mock_nvml::{
+    partitions::capability,
+    state::{Faults, Gpu, State},
+};
 
 use crate::{Machine, device_node, link, profile::parse_address, with_parent, write};
 
 /// Red Hat's folder. Debian's linker looks there only if its cache says so, which puts the cache to the test.
 const LIBRARIES: &str = "usr/lib64";
 const NVIDIA_MAJOR: u64 = 195;
-/// Assigned at boot on a real machine. This one is reserved for local use.
+/// Assigned at boot on a real machine. These are reserved for local use.
 const UVM_MAJOR: u64 = 120;
+const CAPS_MAJOR: u64 = 122;
+const IMEX_MAJOR: u64 = 123;
 
 /// The built files that go into a driver root.
 pub struct Binaries {
     pub nvml: PathBuf,
     pub nvidia_smi: PathBuf,
+    pub mps_control: PathBuf,
 }
 
 impl Binaries {
@@ -29,6 +35,7 @@ impl Binaries {
         Ok(Self {
             nvml: program.with_file_name("libberth_mock_nvml.so"),
             nvidia_smi: program.with_file_name("mock-nvidia-smi"),
+            mps_control: program.with_file_name("mock-mps-control"),
         })
     }
 }
@@ -40,20 +47,37 @@ pub fn create(machine: &Machine, binaries: &Binaries) -> Result<()> {
     let mut gpus = Vec::new();
     for (minor, slot) in (0..).zip(machine.profile.gpus()) {
         let uuid = format!("GPU-{:08x}-0000-4000-8000-{minor:012x}", machine.number);
-        gpus.push(Gpu { uuid, minor, pci: parse_address(slot.address()).context("bad PCI address")? });
+        gpus.push(Gpu {
+            uuid,
+            minor,
+            pci: parse_address(slot.address()).context("bad PCI address")?,
+            ..Gpu::default()
+        });
         device_node(&root.join(format!("dev/nvidia{minor}")), NVIDIA_MAJOR, minor.into())?;
     }
     gpus.sort_by_key(|gpu| gpu.pci);
     device_node(&root.join("dev/nvidiactl"), NVIDIA_MAJOR, 255)?;
     device_node(&root.join("dev/nvidia-uvm"), UVM_MAJOR, 0)?;
     device_node(&root.join("dev/nvidia-uvm-tools"), UVM_MAJOR, 1)?;
-    write(&machine.root.join("proc/devices"), format!("{NVIDIA_MAJOR} nvidia\n{UVM_MAJOR} nvidia-uvm\n"))?;
+    device_node(&root.join("dev/nvidia-caps/nvidia-cap1"), CAPS_MAJOR, 1)?;
+    device_node(&root.join("dev/nvidia-caps-imex-channels/channel0"), IMEX_MAJOR, 0)?;
+    let majors = [(NVIDIA_MAJOR, ""), (UVM_MAJOR, "-uvm"), (CAPS_MAJOR, "-caps"), (IMEX_MAJOR, "-caps-imex-channels")];
+    write(&machine.root.join("proc/devices"), majors.map(|(major, name)| format!("{major} nvidia{name}\n")).concat())?;
+    write(&root.join("proc/driver/nvidia-caps/mig-minors"), mig_minors(&gpus))?;
 
     let (driver_version, cuda_version) = (driver.version.clone(), driver.cuda);
-    let state = State { driver_version, cuda_version, model: model.clone(), gpus, faults: Faults::default() };
+    let state = State {
+        driver_version,
+        cuda_version,
+        model: model.clone(),
+        gpus,
+        faults: Faults::default(),
+        events: Vec::new(),
+    };
     write(&State::path(&root, &driver.version), serde_json::to_vec(&state)?)?;
 
     copy(&binaries.nvidia_smi, &root.join("usr/bin/nvidia-smi"))?;
+    copy(&binaries.mps_control, &root.join("usr/bin/nvidia-cuda-mps-control"))?;
     // libcuda is the mock under another name: it can be found and loaded, but has none of CUDA's functions.
     for name in ["libcuda", "libnvidia-ml"] {
         let file = format!("{name}.so.{}", driver.version);
@@ -61,6 +85,17 @@ pub fn create(machine: &Machine, binaries: &Binaries) -> Result<()> {
         link(&root.join(LIBRARIES).join(format!("{name}.so.1")), file)?;
     }
     Ok(())
+}
+
+fn mig_minors(gpus: &[Gpu]) -> String {
+    let mut table = "config 1\nmonitor 2\n".to_owned();
+    for (gpu, instance) in gpus.iter().flat_map(|gpu| (0..15).map(|instance| (gpu.minor, instance))) {
+        table += &format!("gpu{gpu}/gi{instance}/access {}\n", capability(gpu, instance, None));
+        table.extend(
+            (0..8).map(|id| format!("gpu{gpu}/gi{instance}/ci{id}/access {}\n", capability(gpu, instance, Some(id)))),
+        );
+    }
+    table
 }
 
 fn copy(from: &Path, to: &Path) -> Result<()> {

@@ -3,8 +3,7 @@
 //! ```text
 //! ROOT/sys            for the agent's --sysfs-root
 //! ROOT/driver         for its --driver-root: libraries, nvidia-smi, dev, and the mock NVML's state
-//! ROOT/dev/vfio       the TPUs' device nodes
-//! ROOT/proc/devices   nvidia-uvm's major number, for when ROOT is the --host-root too
+//! ROOT/proc/devices   the driver's major numbers, for when ROOT is the --host-root too
 //! ROOT/machine.json   the profile and the machine's number
 //! ```
 

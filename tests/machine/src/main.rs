@@ -1,8 +1,10 @@
-use std::path::PathBuf;
+mod gpus;
+
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use berth_machine::{Binaries, Machine, links, profile::Profile};
-use berth_mock_nvml::state::{CallFault, Faults, State};
+use berth_mock_nvml::state::State;
 use clap::{Parser, Subcommand};
 
 /// Makes a mock accelerator machine in a folder, and breaks it on request.
@@ -37,21 +39,10 @@ enum Command {
     Keep { switch: PathBuf },
     /// Changes how the mock NVML answers, in running programs too.
     #[command(subcommand)]
-    Fault(Fault),
-}
-
-#[derive(Subcommand)]
-enum Fault {
-    /// The GPU at /dev/nvidiaMINOR falls off the bus.
-    Lose { minor: u32 },
-    /// An exported function, such as nvmlDeviceGetUUID, returns this code.
-    Fail { function: String, code: u32 },
-    /// An exported function blocks.
-    Hang { function: String },
-    /// The kernel module is not loaded.
-    Unload,
-    /// All is well again.
-    Clear,
+    Fault(gpus::Fault),
+    /// Shows and changes the GPUs' settings and load.
+    #[command(subcommand)]
+    Gpus(gpus::Action),
 }
 
 fn main() -> Result<()> {
@@ -69,22 +60,12 @@ fn main() -> Result<()> {
         }
         Command::Plug { switch } => links::create(&Machine::open(&root)?, &switch),
         Command::Keep { switch } => links::keep(&Machine::open(&root)?, &switch),
-        Command::Fault(fault) => {
-            let path = State::find(&root.join("driver")).with_context(|| format!("{} has no GPUs", root.display()))?;
-            if let Fault::Lose { minor } = fault {
-                ensure!(State::read(&path)?.gpus.iter().any(|gpu| gpu.minor == minor), "no GPU has minor {minor}");
-            }
-            Ok(State::update(&path, |state| inject(&mut state.faults, fault))?)
-        }
+        Command::Fault(fault) => change(&root, |state| fault.inject(state)),
+        Command::Gpus(action) => change(&root, |state| action.perform(state)),
     }
 }
 
-fn inject(faults: &mut Faults, fault: Fault) {
-    match fault {
-        Fault::Lose { minor } => faults.lost.push(minor),
-        Fault::Fail { function, code } => faults.calls.extend([(function, CallFault::Fail(code))]),
-        Fault::Hang { function } => faults.calls.extend([(function, CallFault::Hang)]),
-        Fault::Unload => faults.unloaded = true,
-        Fault::Clear => *faults = Faults::default(),
-    }
+fn change(root: &Path, change: impl FnOnce(&mut State) -> Result<()>) -> Result<()> {
+    let path = State::find(&root.join("driver")).with_context(|| format!("{} has no GPUs", root.display()))?;
+    State::update(&path, change)?
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_mock_nvml::state::Model;
+use berth_mock_nvml::{partitions::geometry, state::Model};
 use serde::{Deserialize, Serialize};
 
 const MAX_SIZE: u64 = 1 << 20;
@@ -157,6 +157,14 @@ impl Profile {
             ensure!(
                 version.split('.').all(|n| n.parse::<u16>().is_ok()),
                 "driver.version {version:?}: write it like 570.172.08"
+            );
+        }
+        for profile in self.gpu.iter().flat_map(|model| &model.mig) {
+            ensure!(
+                geometry(profile.id).is_ok(),
+                "gpu.mig: {} has the id {}; use 0, 5, 9, 14, 15, 19 or 20",
+                profile.name,
+                profile.id
             );
         }
         let mut addresses = BTreeSet::new();

@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::{Machine, device_node, link, profile::Slot, write};
+use crate::{Machine, link, profile::Slot, write};
 
 /// On a real machine these are assigned at boot. The ones here are reserved for local use, so they open nothing.
 const RDMA_CM: &str = "10:240";
+const VFIO: &str = "10:241";
 const VFIO_MAJOR: u64 = 121;
 
 struct Identity<'a> {
@@ -40,10 +41,8 @@ pub fn create(machine: &Machine) -> Result<()> {
             &Identity { class: 0xff_0000, vendor: 0x1ae0, device: 0x006f, driver: "vfio-pci" },
         )?;
         link_within(&sys, &folder.join("iommu_group"), &format!("kernel/iommu_groups/{group}"))?;
-        device_node(&machine.root.join(format!("dev/vfio/{group}")), VFIO_MAJOR, group)?;
-        if group == 0 {
-            device_node(&machine.root.join("dev/vfio/vfio"), 10, 196)?;
-        }
+        write(&sys.join(format!("class/vfio/{group}/dev")), format!("{VFIO_MAJOR}:{group}\n"))?;
+        write(&sys.join("class/misc/vfio/dev"), format!("{VFIO}\n"))?;
     }
     let mut verbs = 0;
     for (slot, nic) in profile.nics() {

@@ -1,9 +1,13 @@
 //! The driver crate against mock machines, with no root and no cluster.
 #![cfg(test)]
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, path::Path, process::Command, sync::Arc};
 
-use berth_driver::{gpu, pci::Sysfs};
+use berth_driver::{
+    gpu::{self, Card, Event, Gpu},
+    pci::Sysfs,
+    tpu,
+};
 use berth_machine::{Binaries, Machine, profile::Profile};
 use nvml_wrapper::{Nvml, error::NvmlError};
 use tempfile::TempDir;
@@ -13,6 +17,7 @@ fn machine(profile: &str) -> TempDir {
     let binaries = Binaries {
         nvml: std::env::current_exe().unwrap().with_file_name("libberth_mock_nvml.so"),
         nvidia_smi: env!("CARGO_BIN_EXE_mock-nvidia-smi").into(),
+        mps_control: env!("CARGO_BIN_EXE_mock-mps-control").into(),
     };
     Machine { root: root.path().into(), number: 1, profile: Profile::load(profile).unwrap().1 }
         .create(&binaries)
@@ -20,13 +25,120 @@ fn machine(profile: &str) -> TempDir {
     root
 }
 
-fn load(root: &TempDir) -> Result<gpu::Driver, gpu::Error> {
+fn load(root: &TempDir) -> Result<Arc<gpu::Driver>, gpu::Error> {
     gpu::Driver::load(root.path(), &["/absent".into(), "/driver".into()])
 }
 
-fn fault(root: &TempDir, fault: &str) {
+fn gpus(root: &TempDir) -> Vec<Gpu> {
+    let driver = load(root).unwrap();
+    driver.install().unwrap();
+    (0..driver.count().unwrap()).map(|index| Card::open(&driver, index).unwrap().describe().unwrap()).collect()
+}
+
+fn first(root: &TempDir) -> (Card, Gpu) {
+    let card = Card::open(&load(root).unwrap(), 0).unwrap();
+    let gpu = card.describe().unwrap();
+    (card, gpu)
+}
+
+fn command(root: &TempDir, line: &str) -> String {
     let mut command = Command::new(env!("CARGO_BIN_EXE_berth-machine"));
-    assert!(command.arg("--root").arg(root.path()).arg("fault").args(fault.split(' ')).status().unwrap().success());
+    let output = command.arg("--root").arg(root.path()).args(line.split(' ')).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap().lines().next().unwrap_or_default().into()
+}
+
+fn fault(root: &TempDir, fault: &str) {
+    command(root, &format!("fault {fault}"));
+}
+
+#[track_caller]
+fn assert_refused(result: Result<(), gpu::Error>, expected: &str) {
+    let error = format!("{:?}", result.unwrap_err());
+    assert!(error.contains(expected), "{error}");
+}
+
+/// That file is what a real H100 says.
+#[test]
+fn the_h100s_profiles_are_the_hardwares() {
+    let real: serde_json::Value = serde_json::from_str(include_str!("../../../layout/h100.json")).unwrap();
+    let (_, gpu) = first(&machine("a3-high"));
+    assert_eq!(serde_json::to_value(gpu.profiles).unwrap(), real["profiles"]);
+}
+
+#[test]
+fn mig_refuses_what_the_hardware_does() {
+    let root = machine("a3-high");
+    let (card, mut gpu) = first(&root);
+    let at = |name: &str, start| gpu.profiles.iter().find(|it| it.name == name).unwrap().at(start);
+    let (large, media) = (at("3g.40gb", 4), at("1g.10gb+me", 0));
+    assert_refused(card.create(large, 3), "NotSupported");
+    card.set_mig_mode(true).unwrap();
+    card.create(large, 3).unwrap();
+    card.create(media, 1).unwrap();
+    assert_refused(card.create(at("1g.10gb", 6), 1), "23");
+    assert_refused(card.create(at("1g.10gb+me", 1), 1), "23");
+    assert_refused(card.create(at("2g.20gb", 1), 2), "InvalidArg");
+    assert_refused(card.set_mig_mode(false), "InUse");
+    assert_eq!(command(&root, "gpus show"), "gpu-0 mig 1g.10gb+me@0 3g.40gb@4");
+
+    card.refresh_mig(&mut gpu).unwrap();
+    let instance = &gpu.instances()[1];
+    assert_eq!(instance.nodes.iter().map(|node| node.minor).collect::<Vec<_>>(), [129, 130]);
+    command(&root, &format!("gpus use {} {}", instance.uuid.as_ref().unwrap(), std::process::id()));
+    assert_refused(card.destroy(large), "InUse");
+    card.destroy(media).unwrap();
+    assert_eq!(card.processes().unwrap()[0].instance, Some(instance.id));
+}
+
+#[test]
+fn amperes_mode_needs_a_reset_and_no_change_is_left_pending() {
+    let root = machine("a100");
+    assert_refused(first(&root).0.set_mig_mode(true), "ResetRequired");
+    assert_eq!(command(&root, "gpus show"), "gpu-0");
+}
+
+#[test]
+fn compute_instances_within_one_gpu_instance_are_devices_of_their_own() {
+    let root = machine("a100");
+    command(&root, "gpus mig 0 1c+2c.3g.20gb@0 1g.5gb@6");
+    let (_, gpu) = first(&root);
+    let names = gpu.instances().iter().map(|it| it.partition.name(&gpu.profiles));
+    assert_eq!(names.collect::<Vec<_>>(), ["1c.3g.20gb", "2c.3g.20gb", "1g.5gb"]);
+}
+
+#[test]
+fn a_card_hears_only_its_own_events() {
+    let root = machine("t4");
+    let (card, _) = first(&root);
+    let events = card.events().unwrap().unwrap();
+    ["xid 1 79", "xid 0 48 --reset", "ecc 0"].iter().for_each(|it| fault(&root, it));
+    let heard = [(); 3].map(|()| events.wait(std::time::Duration::ZERO).unwrap());
+    assert_eq!(heard, [Some(Event::Xid { code: 48, instance: None }), Some(Event::UncorrectableEcc), None]);
+    assert_eq!((card.vitals().unwrap().uncorrectable_errors, card.needs_reset().unwrap()), (1, true));
+}
+
+#[test]
+fn nvlink_peers_are_found() {
+    let folder = tempfile::tempdir().unwrap();
+    let profile = folder.path().join("bridged.yaml");
+    fs::write(
+        &profile,
+        include_str!("../../profiles/t4.yaml").replace("  pciDevice", "  nvlinks: [[0, 2], [2, 0]]\n  pciDevice"),
+    )
+    .unwrap();
+    let gpus = gpus(&machine(profile.to_str().unwrap()));
+    assert_eq!((&gpus[0].nvlink_peers[..], &gpus[1].nvlink_peers[..]), (&[gpus[2].address; 2][..], &[][..]));
+}
+
+#[test]
+fn a_tpu_has_device_nodes_only_while_vfio_has_it() {
+    let root = machine("tpu-v6e");
+    let sysfs = Sysfs(root.path().join("sys"));
+    fs::remove_file(root.path().join("sys/bus/pci/devices/0000:00:05.0/driver")).unwrap();
+    let chips = tpu::survey(&sysfs, &sysfs.functions().unwrap());
+    let paths = chips.iter().map(|chip| chip.nodes.as_ref().map_or("", |[group, _]| group.path.to_str().unwrap()));
+    assert_eq!(paths.collect::<Vec<_>>(), ["/dev/vfio/0", "", "/dev/vfio/2", "/dev/vfio/3"]);
 }
 
 #[test]
@@ -41,12 +153,16 @@ fn nvml_and_sysfs_agree_on_every_profile() {
         ("t4", 4, "T4"),
     ] {
         let root = machine(profile);
-        let gpus = load(&root).unwrap().survey().unwrap().gpus;
+        let gpus = gpus(&root);
         let functions = Sysfs(root.path().join("sys")).functions().unwrap();
         let in_sysfs: Vec<_> = functions.iter().filter(|f| f.is_gpu()).map(|f| f.address).collect();
         assert_eq!(gpus.iter().map(|gpu| gpu.address).collect::<Vec<_>>(), in_sysfs, "{profile}");
         assert!(gpus.len() == count && gpus[0].product.contains(product), "{profile}: {gpus:?}");
-        assert_eq!(gpus[0].mig_enabled, (profile != "t4").then_some(false), "{profile}");
+        assert_eq!(
+            (gpus[0].mig.is_some(), gpus[0].profiles.len()),
+            if profile == "t4" { (false, 0) } else { (true, 7) },
+            "{profile}"
+        );
         let clique = (profile == "a4x").then_some("00000000-0000-0000-0000-000000000001.32766");
         assert_eq!(gpus[0].clique.as_deref(), clique, "{profile}");
     }
@@ -60,18 +176,18 @@ fn a_lost_gpu_leaves_the_others_and_can_return() {
     let root = machine("a3-ultra");
     let driver = load(&root).unwrap();
     fault(&root, "lose 3");
-    let survey = driver.survey().unwrap();
-    assert_eq!(survey.gpus.iter().map(|gpu| gpu.minor).collect::<Vec<_>>(), [0, 1, 2, 4, 5, 6, 7]);
-    assert!(matches!(survey.failed[..], [(3, gpu::Error::Query(_, NvmlError::GpuLost))]));
+    let lost =
+        || Vec::from_iter((0..8).filter(|index| Card::open(&driver, *index).is_err_and(|error| error.is_lost())));
+    assert_eq!((driver.count().unwrap(), lost()), (8, vec![3]));
     fault(&root, "clear");
-    assert_eq!(driver.survey().unwrap().gpus.len(), 8);
+    assert_eq!(lost(), [0; 0]);
 }
 
 #[test]
 fn a_gpu_that_cannot_report_its_memory_is_kept() {
     let root = machine("t4");
     fault(&root, "fail nvmlDeviceGetMemoryInfo_v2 3");
-    let gpus = load(&root).unwrap().survey().unwrap().gpus;
+    let gpus = gpus(&root);
     assert_eq!(gpus.iter().map(|gpu| gpu.memory).collect::<Vec<_>>(), [None; 4]);
 }
 

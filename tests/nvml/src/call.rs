@@ -3,9 +3,13 @@
 use std::{
     ffi::{CStr, OsStr, c_char, c_uint, c_void},
     mem::MaybeUninit,
+    ops::Deref,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
-    sync::atomic::{AtomicU32, Ordering},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicU32, Ordering},
+    },
     time::Duration,
 };
 
@@ -13,16 +17,19 @@ use nix::libc;
 pub use nvml_wrapper_sys::bindings::{
     nvmlReturn_enum_NVML_ERROR_ARGUMENT_VERSION_MISMATCH as VERSION_MISMATCH,
     nvmlReturn_enum_NVML_ERROR_DRIVER_NOT_LOADED as DRIVER_NOT_LOADED,
-    nvmlReturn_enum_NVML_ERROR_GPU_IS_LOST as GPU_IS_LOST,
+    nvmlReturn_enum_NVML_ERROR_GPU_IS_LOST as GPU_IS_LOST, nvmlReturn_enum_NVML_ERROR_IN_USE as IN_USE,
+    nvmlReturn_enum_NVML_ERROR_INSUFFICIENT_RESOURCES as INSUFFICIENT_RESOURCES,
     nvmlReturn_enum_NVML_ERROR_INSUFFICIENT_SIZE as INSUFFICIENT_SIZE,
     nvmlReturn_enum_NVML_ERROR_INVALID_ARGUMENT as INVALID_ARGUMENT,
     nvmlReturn_enum_NVML_ERROR_LIBRARY_NOT_FOUND as LIBRARY_NOT_FOUND,
-    nvmlReturn_enum_NVML_ERROR_NOT_FOUND as NOT_FOUND, nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED as NOT_SUPPORTED,
-    nvmlReturn_enum_NVML_ERROR_UNINITIALIZED as UNINITIALIZED, nvmlReturn_enum_NVML_SUCCESS as SUCCESS,
-    nvmlReturn_t as Code,
+    nvmlReturn_enum_NVML_ERROR_NO_PERMISSION as NO_PERMISSION, nvmlReturn_enum_NVML_ERROR_NOT_FOUND as NOT_FOUND,
+    nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED as NOT_SUPPORTED,
+    nvmlReturn_enum_NVML_ERROR_RESET_REQUIRED as RESET_REQUIRED, nvmlReturn_enum_NVML_ERROR_TIMEOUT as TIMEOUT,
+    nvmlReturn_enum_NVML_ERROR_UNINITIALIZED as UNINITIALIZED, nvmlReturn_enum_NVML_ERROR_UNKNOWN as UNKNOWN,
+    nvmlReturn_enum_NVML_SUCCESS as SUCCESS, nvmlReturn_t as Code,
 };
 
-use crate::state::{CallFault, State};
+use crate::state::{CallFault, Gpu, State};
 
 pub type Outcome<T = ()> = Result<T, Code>;
 
@@ -33,7 +40,7 @@ macro_rules! export {
     ($(fn $name:ident($state:pat $(, $argument:ident: $type:ty)*) $body:block)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> Code {
-            let body = |$state: &State| -> Outcome { $body };
+            let body = |$state: &Machine| -> Outcome { $body };
             initialised().and_then(|()| body(&enter(stringify!($name))?)).err().unwrap_or(SUCCESS)
         }
     )*};
@@ -44,19 +51,72 @@ pub fn initialised() -> Outcome {
     if INITIALISED.load(Ordering::SeqCst) > 0 { Ok(()) } else { Err(UNINITIALIZED) }
 }
 
-/// The machine as this process sees it, unless `function` is set to fail.
-pub fn enter(function: &str) -> Outcome<State> {
-    let (root, path) = locate().ok_or(DRIVER_NOT_LOADED)?;
-    loop {
-        let mut state = State::read(&path).ok().filter(|state| !state.faults.unloaded).ok_or(DRIVER_NOT_LOADED)?;
-        match state.faults.calls.get(function) {
-            Some(CallFault::Fail(code)) => return Err(*code),
-            Some(CallFault::Hang) => std::thread::sleep(Duration::from_millis(50)),
-            None => {
-                state.gpus.retain(|gpu| root.join(format!("dev/nvidia{}", gpu.minor)).exists());
-                return Ok(state);
+/// The machine as this process sees it at one moment.
+pub struct Machine {
+    state: Arc<State>,
+    root: &'static Path,
+    pub file: &'static Path,
+}
+
+impl Deref for Machine {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl Machine {
+    fn now() -> Outcome<Self> {
+        static PLACE: OnceLock<Option<(PathBuf, PathBuf)>> = OnceLock::new();
+        static LAST: Mutex<Option<(String, Arc<State>)>> = Mutex::new(None);
+        let (root, file) = PLACE.get_or_init(locate).as_ref().ok_or(DRIVER_NOT_LOADED)?;
+        let text = State::text(file).map_err(|_| DRIVER_NOT_LOADED)?;
+        let mut last = LAST.lock().map_err(|_| UNKNOWN)?;
+        let state = match &*last {
+            Some((same, state)) if *same == text => state.clone(),
+            _ => Arc::new(serde_json::from_str(&text).map_err(|_| UNKNOWN)?),
+        };
+        *last = Some((text, state.clone()));
+        if state.faults.unloaded { Err(DRIVER_NOT_LOADED) } else { Ok(Self { state, root, file }) }
+    }
+
+    /// Blocks while `hangs` holds.
+    pub fn once(hangs: impl Fn(&State) -> bool) -> Outcome<Self> {
+        loop {
+            match Self::now()? {
+                machine if hangs(&machine) => std::thread::sleep(Duration::from_millis(50)),
+                machine => return Ok(machine),
             }
         }
+    }
+
+    pub fn has(&self, node: &str) -> bool {
+        self.root.join("dev").join(node).exists()
+    }
+
+    pub fn visible(&self) -> impl Iterator<Item = &Gpu> {
+        self.gpus.iter().filter(|gpu| self.has(&format!("nvidia{}", gpu.minor)))
+    }
+
+    /// The capability to configure MIG stands for being root on the host.
+    pub fn privileged(&self) -> Outcome {
+        if self.has("nvidia-caps/nvidia-cap1") { Ok(()) } else { Err(NO_PERMISSION) }
+    }
+
+    pub fn change<T>(&self, gpu: &Gpu, change: impl FnOnce(&mut Gpu) -> Outcome<T>) -> Outcome<T> {
+        self.privileged()?;
+        State::update(self.file, |state| change(state.gpu_mut(gpu.minor).ok_or(INVALID_ARGUMENT)?))
+            .map_err(|_| NO_PERMISSION)?
+    }
+}
+
+/// The machine, unless `function` is set to fail.
+pub fn enter(function: &str) -> Outcome<Machine> {
+    let machine = Machine::once(|state| matches!(state.faults.calls.get(function), Some(CallFault::Hang)))?;
+    match machine.faults.calls.get(function) {
+        Some(CallFault::Fail(code)) => Err(*code),
+        _ => Ok(machine),
     }
 }
 
@@ -68,9 +128,8 @@ fn locate() -> Option<(PathBuf, PathBuf)> {
         let found = libc::dladdr(locate as *const c_void, info.as_mut_ptr()) != 0;
         CStr::from_ptr(found.then(|| info.assume_init().dli_fname)?)
     };
-    let root = Path::new(OsStr::from_bytes(library.to_bytes()))
-        .ancestors()
-        .find(|root| root.join("dev/nvidiactl").exists())?;
+    let library = Path::new(OsStr::from_bytes(library.to_bytes())).canonicalize().ok()?;
+    let root = library.ancestors().find(|root| root.join("dev/nvidiactl").exists())?;
     Some((root.into(), State::find(root)?))
 }
 
@@ -84,6 +143,33 @@ impl<T> Out<T> {
         // SAFETY: a pointer that is not null is valid for writing a `T`.
         unsafe { target.write(value) };
         Ok(())
+    }
+
+    pub fn is_null(&self) -> bool {
+        self.0.is_null()
+    }
+
+    /// What the caller has put there.
+    pub fn get(&self) -> Outcome<T>
+    where
+        T: Copy,
+    {
+        // SAFETY: a pointer that is not null, and that NVML reads from, leads to a `T`.
+        unsafe { self.0.as_ref() }.copied().ok_or(INVALID_ARGUMENT)
+    }
+
+    pub fn at(&self, index: usize) -> Self {
+        Self(if self.is_null() { self.0 } else { self.0.wrapping_add(index) })
+    }
+
+    /// Fills an array that the caller has made large enough.
+    pub fn put_all(&self, items: impl IntoIterator<Item = T>, count: &Out<c_uint>) -> Outcome {
+        let mut filled = 0;
+        for item in items {
+            self.at(filled as usize).put(item)?;
+            filled += 1;
+        }
+        count.put(filled)
     }
 
     /// Checks the size and version with which the caller has begun a versioned struct.

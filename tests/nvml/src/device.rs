@@ -4,53 +4,55 @@ use std::ffi::{c_char, c_int, c_uint};
 
 use nvml_wrapper_sys::bindings as sys;
 
-use crate::{
-    call::*,
-    state::{Gpu, State},
-};
+use crate::{call::*, handle::Handle, state::Gpu};
 
-/// An `nvmlDevice_t`: the GPU's minor plus one, so that it is never null.
-#[derive(Clone, Copy, PartialEq)]
-#[repr(transparent)]
-struct Handle(usize);
-
-impl Handle {
-    fn of(gpu: &Gpu) -> Self {
-        Self(gpu.minor as usize + 1)
-    }
-
-    fn gpu(self, state: &State) -> Outcome<&Gpu> {
-        let gpu = state.gpus.iter().find(|gpu| Self::of(gpu) == self).ok_or(INVALID_ARGUMENT)?;
-        if state.faults.lost.contains(&gpu.minor) { Err(GPU_IS_LOST) } else { Ok(gpu) }
-    }
-}
-
-fn open(state: &State, gpu: &Gpu, out: &Out<Handle>) -> Outcome {
+fn open(state: &Machine, gpu: &Gpu, out: &Out<Handle>) -> Outcome {
     out.put(Handle::of(Handle::of(gpu).gpu(state)?))
 }
 
-fn memory(state: &State, device: Handle) -> Outcome<u64> {
-    device.gpu(state)?;
-    Ok(u64::from(state.model.memory_mib.ok_or(NOT_SUPPORTED)?) << 20)
+fn pci_info(state: &Machine, gpu: &Gpu) -> Outcome<sys::nvmlPciInfo_t> {
+    let (domain, bus, device) = gpu.pci;
+    let mut info = sys::nvmlPciInfo_t {
+        domain,
+        bus,
+        device,
+        pciDeviceId: u32::from(state.model.pci_device) << 16 | 0x10de,
+        pciSubSystemId: 0,
+        busIdLegacy: [0; 16],
+        busId: [0; 32],
+    };
+    fill(&mut info.busIdLegacy, &format!("{domain:04X}:{bus:02X}:{device:02X}.0"))?;
+    fill(&mut info.busId, &format!("{domain:08X}:{bus:02X}:{device:02X}.0"))?;
+    Ok(info)
+}
+
+fn nvlink_peer(state: &Machine, device: Handle, link: c_uint) -> Outcome<&Gpu> {
+    let own = device.gpu(state)?.minor;
+    let ends = state.model.nvlinks.iter().flat_map(|&(one, other)| [(one, other), (other, one)]);
+    let (_, peer) = ends.filter(|(near, _)| *near == own).nth(link as usize).ok_or(NOT_SUPPORTED)?;
+    state.gpus.iter().find(|gpu| gpu.minor == peer).ok_or(NOT_SUPPORTED)
 }
 
 export! {
     fn nvmlDeviceGetHandleByIndex_v2(state, index: c_uint, out: Out<Handle>) {
-        open(state, state.gpus.get(index as usize).ok_or(INVALID_ARGUMENT)?, &out)
+        open(state, state.visible().nth(index as usize).ok_or(INVALID_ARGUMENT)?, &out)
     }
 
     fn nvmlDeviceGetHandleByUUID(state, uuid: Text, out: Out<Handle>) {
         let uuid = uuid.get()?;
-        open(state, state.gpus.iter().find(|gpu| gpu.uuid == uuid).ok_or(NOT_FOUND)?, &out)
+        open(state, state.visible().find(|gpu| gpu.uuid == uuid).ok_or(NOT_FOUND)?, &out)
     }
 
     fn nvmlDeviceGetIndex(state, device: Handle, out: Out<c_uint>) {
         let minor = device.gpu(state)?.minor;
-        out.put((0..).zip(&state.gpus).find(|(_, gpu)| gpu.minor == minor).ok_or(INVALID_ARGUMENT)?.0)
+        out.put((0..).zip(state.visible()).find(|(_, gpu)| gpu.minor == minor).ok_or(INVALID_ARGUMENT)?.0)
     }
 
     fn nvmlDeviceGetUUID(state, device: Handle, out: Out<c_char>, capacity: c_uint) {
-        out.put_text(&device.gpu(state)?.uuid, capacity)
+        match device.compute(state) {
+            Ok((gpu, instance, compute)) => out.put_text(&instance.uuid(gpu, compute), capacity),
+            Err(_) => out.put_text(&device.gpu(state)?.uuid, capacity),
+        }
     }
 
     fn nvmlDeviceGetMinorNumber(state, device: Handle, out: Out<c_uint>) {
@@ -58,8 +60,10 @@ export! {
     }
 
     fn nvmlDeviceGetName(state, device: Handle, out: Out<c_char>, capacity: c_uint) {
-        device.gpu(state)?;
-        out.put_text(&state.model.name, capacity)
+        match device.compute(state) {
+            Ok((_, instance, _)) => out.put_text(&format!("{} MIG {}", state.model.name, state.profile(instance.profile)?.name), capacity),
+            Err(_) => device.gpu(state).and_then(|_| out.put_text(&state.model.name, capacity)),
+        }
     }
 
     fn nvmlDeviceGetBrand(state, device: Handle, out: Out<c_uint>) {
@@ -78,37 +82,39 @@ export! {
         minor.put(state.model.compute_capability.1)
     }
 
-    fn nvmlDeviceGetMemoryInfo(state, device: Handle, out: Out<sys::nvmlMemory_t>) {
-        let total = memory(state, device)?;
-        out.put(sys::nvmlMemory_t { total, free: total, used: 0 })
+    fn nvmlDeviceGetPciInfo_v3(state, device: Handle, out: Out<sys::nvmlPciInfo_t>) {
+        out.put(pci_info(state, device.gpu(state)?)?)
     }
 
-    fn nvmlDeviceGetMemoryInfo_v2(state, device: Handle, out: Out<sys::nvmlMemory_v2_t>) {
-        let total = memory(state, device)?;
-        out.put(sys::nvmlMemory_v2_t { version: out.version(2)?, total, reserved: 0, free: total, used: 0 })
+    fn nvmlDeviceGetNvLinkState(state, device: Handle, link: c_uint, active: Out<c_uint>) {
+        nvlink_peer(state, device, link)?;
+        active.put(1)
     }
 
-    fn nvmlDeviceGetPciInfo_v3(state, handle: Handle, out: Out<sys::nvmlPciInfo_t>) {
-        let (domain, bus, device) = handle.gpu(state)?.pci;
-        let mut info = sys::nvmlPciInfo_t {
-            domain,
-            bus,
-            device,
-            pciDeviceId: u32::from(state.model.pci_device) << 16 | 0x10de,
-            pciSubSystemId: 0,
-            busIdLegacy: [0; 16],
-            busId: [0; 32],
-        };
-        fill(&mut info.busIdLegacy, &format!("{domain:04X}:{bus:02X}:{device:02X}.0"))?;
-        fill(&mut info.busId, &format!("{domain:08X}:{bus:02X}:{device:02X}.0"))?;
-        out.put(info)
+    fn nvmlDeviceGetNvLinkRemoteDeviceType(state, device: Handle, link: c_uint, kind: Out<c_uint>) {
+        nvlink_peer(state, device, link)?;
+        kind.put(sys::nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_GPU)
     }
 
-    fn nvmlDeviceGetMigMode(state, device: Handle, current: Out<c_uint>, pending: Out<c_uint>) {
-        device.gpu(state)?;
-        state.model.mig.then_some(()).ok_or(NOT_SUPPORTED)?;
-        current.put(sys::NVML_DEVICE_MIG_DISABLE)?;
-        pending.put(sys::NVML_DEVICE_MIG_DISABLE)
+    fn nvmlDeviceGetNvLinkRemotePciInfo_v2(state, device: Handle, link: c_uint, out: Out<sys::nvmlPciInfo_t>) {
+        out.put(pci_info(state, nvlink_peer(state, device, link)?)?)
+    }
+
+    fn nvmlDeviceGetComputeMode(state, device: Handle, out: Out<c_uint>) {
+        out.put(device.gpu(state)?.compute_mode)
+    }
+
+    fn nvmlDeviceSetComputeMode(state, device: Handle, mode: c_uint) {
+        state.change(device.gpu(state)?, |gpu| {
+            // In MIG mode it takes a MIG device's handle; and mode 1, exclusive to a thread, was withdrawn.
+            gpu.compute_mode = match mode {
+                _ if gpu.mig => return Err(NOT_SUPPORTED),
+                0 | 2 | 3 => mode,
+                1 => return Err(NOT_SUPPORTED),
+                _ => return Err(INVALID_ARGUMENT),
+            };
+            Ok(())
+        })
     }
 
     fn nvmlDeviceGetAddressingMode(state, device: Handle, out: Out<sys::nvmlDeviceAddressingMode_t>) {

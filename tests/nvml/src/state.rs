@@ -6,11 +6,14 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::{self, Seek, Write},
+    io,
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
 
 use serde::{Deserialize, Serialize};
+
+use crate::partitions::{Instance, Profile};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct State {
@@ -20,6 +23,8 @@ pub struct State {
     pub model: Model,
     pub gpus: Vec<Gpu>,
     pub faults: Faults,
+    /// All that the driver has ever announced.
+    pub events: Vec<Event>,
 }
 
 /// What all of a machine's GPUs have in common. Profiles spell it the same way.
@@ -35,7 +40,10 @@ pub struct Model {
     pub memory_mib: Option<u32>,
     pub pci_device: u16,
     #[serde(default)]
-    pub mig: bool,
+    pub mig: Vec<Profile>,
+    /// The minors of the GPUs that NVLink joins directly.
+    #[serde(default)]
+    pub nvlinks: Vec<(u32, u32)>,
     pub addressing_mode: Option<AddressingMode>,
     pub fabric: Option<Fabric>,
 }
@@ -49,7 +57,7 @@ pub enum Brand {
     Nvidia = 14,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub enum Architecture {
     Volta = 5,
     Turing,
@@ -75,12 +83,45 @@ pub struct Fabric {
     pub clique: u32,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Gpu {
     pub uuid: String,
     pub minor: u32,
     /// Domain, bus and device.
     pub pci: (u32, u32, u32),
+    pub mig: bool,
+    /// The mode that a reset would bring.
+    pub mig_pending: bool,
+    pub instances: Vec<Instance>,
+    pub compute_mode: u32,
+    pub time_slice: u8,
+    /// Since the last reset.
+    pub uncorrectable_errors: u64,
+    pub needs_reset: bool,
+    pub processes: Vec<Process>,
+}
+
+/// Counts for as long as a process with its id exists.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub memory_mib: u32,
+    pub utilization: u32,
+    pub instance: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Event {
+    pub minor: u32,
+    /// Without one, it is a double-bit memory error.
+    pub xid: Option<u32>,
+    pub instance: Option<u32>,
+}
+
+impl Gpu {
+    pub fn running(&self) -> impl Iterator<Item = &Process> {
+        self.processes.iter().filter(|process| Path::new(&format!("/proc/{}", process.pid)).exists())
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -89,6 +130,8 @@ pub struct Faults {
     pub unloaded: bool,
     /// The minors of GPUs that have fallen off the bus.
     pub lost: Vec<u32>,
+    /// The minors of GPUs on which every call blocks.
+    pub hung: Vec<u32>,
     /// By the name of an exported function.
     pub calls: BTreeMap<String, CallFault>,
 }
@@ -113,19 +156,31 @@ impl State {
     }
 
     pub fn read(path: &Path) -> io::Result<Self> {
-        let file = File::open(path)?;
-        file.lock_shared()?;
-        Ok(serde_json::from_str(&io::read_to_string(&file)?)?)
+        Ok(serde_json::from_str(&Self::text(path)?)?)
     }
 
-    /// Rewrites the file in place, as a rename would not reach the containers that have it mounted.
-    pub fn update(path: &Path, change: impl FnOnce(&mut Self)) -> io::Result<()> {
-        let mut file = File::options().read(true).write(true).open(path)?;
+    pub(crate) fn text(path: &Path) -> io::Result<String> {
+        let file = File::open(path)?;
+        file.lock_shared()?;
+        io::read_to_string(&file)
+    }
+
+    /// Rewrites the file in place, as a rename would not reach the containers that have it mounted. It is one write,
+    /// padded over the old text, since the caller may be killed at any point.
+    pub fn update<T>(path: &Path, change: impl FnOnce(&mut Self) -> T) -> io::Result<T> {
+        let file = File::options().read(true).write(true).open(path)?;
         file.lock()?;
-        let mut state = serde_json::from_str(&io::read_to_string(&file)?)?;
-        change(&mut state);
-        file.set_len(0)?;
-        file.rewind()?;
-        file.write_all(&serde_json::to_vec(&state)?)
+        let old = io::read_to_string(&file)?;
+        let mut state = serde_json::from_str(&old)?;
+        let result = change(&mut state);
+        let mut new = serde_json::to_vec(&state)?;
+        new.resize(new.len().max(old.len()), b' ');
+        file.write_all_at(&new, 0)?;
+        file.sync_all()?;
+        Ok(result)
+    }
+
+    pub fn gpu_mut(&mut self, minor: u32) -> Option<&mut Gpu> {
+        self.gpus.iter_mut().find(|gpu| gpu.minor == minor)
     }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use nix::libc;
 
-use crate::{call::*, state::State};
+use crate::call::*;
 
 fn initialise(function: &str) -> Code {
     enter(function).map(|_| INITIALISED.fetch_add(1, SeqCst)).err().unwrap_or(SUCCESS)
@@ -44,6 +44,11 @@ extern "C" fn nvmlErrorString(code: Code) -> *const c_char {
         INSUFFICIENT_SIZE => c"Insufficient Size",
         DRIVER_NOT_LOADED => c"Driver Not Loaded",
         LIBRARY_NOT_FOUND => c"NVML Shared Library Not Found",
+        NO_PERMISSION => c"Insufficient Permissions",
+        INSUFFICIENT_RESOURCES => c"Insufficient Resources",
+        IN_USE => c"In use by another client",
+        RESET_REQUIRED => c"GPU requires reset",
+        TIMEOUT => c"Timeout",
         GPU_IS_LOST => c"GPU is lost",
         _ => c"Unknown Error",
     };
@@ -68,6 +73,6 @@ export! {
     }
 
     fn nvmlDeviceGetCount_v2(state, count: Out<c_uint>) {
-        count.put(c_uint::try_from(state.gpus.len()).unwrap_or(c_uint::MAX))
+        count.put(c_uint::try_from(state.visible().count()).unwrap_or(c_uint::MAX))
     }
 }

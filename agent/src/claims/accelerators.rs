@@ -1,0 +1,184 @@
+//! Claims on GPUs and TPUs. The ledger is changed first, and the hardware is then brought in line with it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use berth_api::{claim::takes, events::Severity, report::describe};
+use berth_layout::Part;
+use futures::future::join_all;
+use tokio::{task::block_in_place, time::timeout};
+
+use super::{Allocation, holdings};
+use crate::{
+    accelerator::{self, Accelerator},
+    agent::{Agent, reference},
+    cdi::{self, Edits},
+    gpus::{self, mps, setup},
+    ledger::Holding,
+    tpu_env,
+    view::View,
+};
+
+/// For each of the waits of a call, which the kubelet gives 45 seconds in all.
+const PATIENCE: Duration = Duration::from_secs(20);
+/// In bytes, so that a program can keep to its share.
+const SHARE_VARIABLE: &str = "BERTH_SHARE_MEMORY";
+
+/// Returns the CDI ids of each device.
+pub(super) async fn prepare(agent: &Arc<Agent>, allocation: &Allocation) -> Result<Vec<Vec<String>>> {
+    let adopted = timeout(PATIENCE, agent.wait_for(|view| view.adopted.then_some(()))).await;
+    adopted.ok().context("the agent has yet to learn which devices are in use; the Node's Events say why")?;
+    let is_new = hold(agent, allocation).await?;
+    let served = serve(agent, allocation).await;
+    // One that was held before may have a pod running on it.
+    if served.is_err() && is_new {
+        release(agent, &allocation.uid).await?;
+    }
+    served
+}
+
+/// A card that cannot be put back now is tried again for as long as it takes, and is of no use to a claim until then.
+pub(super) async fn release(agent: &Arc<Agent>, uid: &str) -> Result<()> {
+    let _ = timeout(PATIENCE, agent.wait_for(|view| view.adopted.then_some(()))).await;
+    agent.cdi.remove_edits(uid)?;
+    let claim = agent.books().await.update(|records| Ok(records.accelerator_claims.remove(uid)))?;
+    for (id, error) in settle(agent, claim.iter().flat_map(|claim| &claim.holdings), PATIENCE / 2).await {
+        tracing::warn!(id, error = describe(&*error), "the GPU is not yet as it was");
+    }
+    Ok(())
+}
+
+/// Returns whether the ledger lacked the claim.
+async fn hold(agent: &Agent, allocation: &Allocation) -> Result<bool> {
+    let mut books = agent.books().await;
+    let view = agent.view();
+    let all = view.accelerators();
+    let parts = locate(&all, allocation)?;
+    let holdings = holdings(allocation, &parts)?;
+    let known = view.records.accelerator_claims.get(&allocation.uid);
+    let place = |holding: &Holding| (holding.accelerator.clone(), holding.part);
+    if known.is_some_and(|known| known.holdings.iter().map(place).eq(holdings.iter().flatten().map(place))) {
+        return Ok(false);
+    }
+    books.update(|records| {
+        records.accelerator_claims.remove(&allocation.uid);
+        for ((device, (accelerator, part)), holding) in allocation.devices.iter().zip(&parts).zip(holdings) {
+            let Some(holding) = holding else { continue };
+            if let Some(fault) = accelerator.fault(*part) {
+                bail!("{} {}; the pod starts once it recovers, or delete the pod", device.device, fault.cause);
+            }
+            records.hold(
+                &allocation.uid,
+                &allocation.name,
+                holding,
+                &device.device,
+                accelerator.model.shareable.unwrap_or(0),
+            )?;
+        }
+        Ok(known.is_none())
+    })
+}
+
+fn locate<'a, 'v>(all: &'a [Accelerator<'v>], allocation: &Allocation) -> Result<Vec<(&'a Accelerator<'v>, Part)>> {
+    let mut parts = Vec::new();
+    for device in &allocation.devices {
+        let name = &device.device;
+        let Some(accelerator) = all.iter().find(|it| it.answers_to(name)) else {
+            bail!("{name} does not answer; the Node's Events say why");
+        };
+        let known =
+            accelerator.view.records.accelerator_claims.get(&allocation.uid).into_iter().flat_map(|it| &it.holdings);
+        let held = known.map(|holding| holding.part).find(|part| accelerator.device_name(*part) == *name);
+        let offered = || accelerator::find(all, None, name).map(|(_, offer)| offer.part);
+        // Admin access can look at the card, whatever has become of the part.
+        let Some(part) = held.or_else(offered).or((!takes(device)).then_some(Part::Whole)) else {
+            let layout = accelerator.layout().map(|layout| layout.describe(&accelerator.model)).unwrap_or_default();
+            bail!("{name} is gone, as its card is now {layout}; delete the pod, so that it is scheduled again");
+        };
+        parts.push((accelerator, part));
+    }
+    Ok(parts)
+}
+
+/// Returns what went wrong, by the accelerator's id.
+async fn settle<'a>(
+    agent: &Arc<Agent>,
+    holdings: impl Iterator<Item = &'a Holding>,
+    patience: Duration,
+) -> BTreeMap<&'a str, anyhow::Error> {
+    let ids = BTreeSet::from_iter(holdings.map(|holding| holding.accelerator.as_str()));
+    let results = join_all(ids.iter().map(|id| setup::settle(agent, id, patience))).await;
+    ids.into_iter().zip(results).filter_map(|(id, result)| Some((id, result.err()?))).collect()
+}
+
+async fn serve(agent: &Arc<Agent>, allocation: &Allocation) -> Result<Vec<Vec<String>>> {
+    let held =
+        agent.view().records.accelerator_claims.get(&allocation.uid).map(|it| it.holdings.clone()).unwrap_or_default();
+    let mut failures = settle(agent, held.iter(), PATIENCE).await;
+    let view = agent.view();
+    let all = view.accelerators();
+    let (parts, mut holdings) = (locate(&all, allocation)?, held.iter());
+    let (mut ids, mut edits) = (Vec::new(), BTreeMap::new());
+    for (index, (device, (accelerator, part))) in allocation.devices.iter().zip(&parts).enumerate() {
+        let holding = if takes(device) { holdings.next() } else { None };
+        let uuid = accelerator.uuid(*part).or(holding.is_none().then_some(&accelerator.id));
+        // A partition that exists is not held up by trouble with its neighbours.
+        if let Some(error) = failures.remove(&*accelerator.id).filter(|_| part.partition().is_none() || uuid.is_none())
+        {
+            return Err(error.context(device.device.clone()));
+        }
+        if holding.is_some() && part.partition().is_none() && accelerator.gpu().is_some_and(|gpu| gpu.mig_enabled()) {
+            bail!("{} is in MIG mode; delete the pod, so that it is scheduled again", accelerator.name);
+        }
+        let uuid = uuid.with_context(|| format!("{} does not exist; the Node's conditions say why", device.device))?;
+        let mut own = vec![cdi::accelerator_id(accelerator.model.kind, uuid)];
+        let needs = holding.map(|holding| edits_for(agent, &view, holding, held.len())).unwrap_or_default();
+        if needs != Edits::default() {
+            own.push(cdi::edits_id(&allocation.uid, index));
+            edits.insert(index, needs);
+        }
+        ids.push(own);
+    }
+    gpus::require_driver_files(agent).await?;
+    block_in_place(|| {
+        agent.cdi.write_accelerators(|| agent.view())?;
+        agent.cdi.write_edits(&allocation.uid, &edits)
+    })?;
+    for mps in held.iter().filter_map(|holding| holding.mps.as_ref()) {
+        mps::await_ready(agent, &mps.daemon, PATIENCE).await?;
+    }
+    report_overruled(agent, &view, &held).await;
+    Ok(ids)
+}
+
+/// `count` is the number of devices that the claim holds.
+fn edits_for(agent: &Agent, view: &View, holding: &Holding, count: usize) -> Edits {
+    let mut edits = holding.mps.as_ref().map(|mps| mps::edits(agent, &mps.daemon)).unwrap_or_default();
+    edits.env.extend(holding.memory.map(|bytes| (SHARE_VARIABLE.into(), bytes.to_string())));
+    edits.env.extend(tpu_env::of(view, count));
+    edits
+}
+
+/// Tells each claim on the cards of `held` that does not have the time slice which it asked for.
+async fn report_overruled(agent: &Agent, view: &View, held: &[Holding]) {
+    for id in BTreeSet::from_iter(held.iter().filter(|it| it.time_slice.is_some()).map(|it| &it.accelerator)) {
+        let Some(in_force) = setup::Target::of(&view.records, id).time_slice else { continue };
+        for (uid, claim) in &view.records.accelerator_claims {
+            if claim
+                .holdings
+                .iter()
+                .any(|it| it.accelerator == *id && it.time_slice.is_some_and(|asked| asked != in_force))
+            {
+                let about = reference("resource.k8s.io/v1", "ResourceClaim", &claim.name, uid);
+                let message = format!(
+                    "sharing.timeSlicingConfig.interval is {in_force:?} while another share of {id} asks for that"
+                );
+                agent.tell(about, Severity::Warning, "TimeSliceOverruled", &message).await;
+            }
+        }
+    }
+}

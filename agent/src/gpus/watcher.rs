@@ -1,0 +1,184 @@
+//! One card's thread: it waits for the card's events, takes its pulse between them, and keeps the view up to date.
+
+use std::{
+    sync::{Arc, Mutex, MutexGuard, Weak},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use berth_api::report::describe;
+use berth_driver::gpu::{Card, Driver, Error, Event, Gpu};
+use k8s_openapi::jiff::Timestamp;
+
+use super::{
+    PATIENCE, Turn,
+    health::{Cause, Health},
+};
+use crate::{agent::Agent, view::View};
+
+/// A fault that the card does not announce is found within this.
+const PULSE: Duration = Duration::from_millis(1500);
+/// Between looks at what others can change: MIG instances, the fabric, the need for a reset.
+const RESCAN: Duration = Duration::from_secs(12);
+const HUNG: Duration = Duration::from_secs(10);
+
+/// The thread ends, and says no more, once this is dropped.
+pub struct Watcher(Arc<Mutex<Known>>);
+
+struct Known {
+    index: u32,
+    uuid: Option<String>,
+    health: Health,
+    heard: Instant,
+}
+
+struct Thread {
+    agent: Arc<Agent>,
+    driver: Arc<Driver>,
+    index: u32,
+    known: Weak<Mutex<Known>>,
+}
+
+impl Watcher {
+    pub fn start(agent: &Arc<Agent>, driver: &Arc<Driver>, index: u32) -> Self {
+        let health = Health::new(Duration::from_secs(agent.config.gpus.health.recovery_seconds));
+        let known = Arc::new(Mutex::new(Known { index, uuid: None, health, heard: Instant::now() }));
+        let thread = Thread { agent: agent.clone(), driver: driver.clone(), index, known: Arc::downgrade(&known) };
+        std::thread::spawn(move || thread.run());
+        Self(known)
+    }
+
+    /// Takes out a card whose thread is stuck.
+    pub fn check(&self, agent: &Agent) {
+        let mut known = lock(&self.0);
+        if known.heard.elapsed() > HUNG {
+            known.fail(agent, Cause::Silent("NVML hangs".into()));
+        }
+    }
+}
+
+fn lock(known: &Mutex<Known>) -> MutexGuard<'_, Known> {
+    known.lock().expect("nothing panics while it holds what is known of a card")
+}
+
+impl Known {
+    fn fail(&mut self, agent: &Agent, cause: Cause) {
+        if self.uuid.is_none() {
+            agent.edit_view(|view| drop(view.gpus.silent.insert(self.index, cause.to_string())));
+        }
+        self.health.saw(cause, None, Timestamp::now());
+        self.publish(agent);
+    }
+
+    fn publish(&self, agent: &Agent) {
+        let Some(uuid) = &self.uuid else { return };
+        let faults = self.health.faults();
+        if agent.view().gpus.faults.get(uuid) != Some(&faults) {
+            agent.edit_view(|view| drop(view.gpus.faults.insert(uuid.clone(), faults)));
+        }
+    }
+}
+
+impl Thread {
+    /// Returns `None` if the watcher is gone.
+    fn note(&self, act: impl FnOnce(&mut Known)) -> Option<()> {
+        let known = self.known.upgrade()?;
+        let mut known = lock(&known);
+        known.heard = Instant::now();
+        act(&mut known);
+        known.publish(&self.agent);
+        Some(())
+    }
+
+    /// A card that fails is opened afresh, since a reset voids its handles.
+    fn run(self) {
+        while let Err(error) = self.watch() {
+            let cause = if error.is_lost() { Cause::Lost } else { Cause::Silent(describe(&error)) };
+            if self.note(|known| known.fail(&self.agent, cause)).is_none() {
+                return;
+            }
+            if error.is_of_the_driver() {
+                self.agent.driver_doubted.notify_one();
+            }
+            sleep(PULSE);
+        }
+    }
+
+    fn watch(&self) -> Result<(), Error> {
+        let card = Arc::new(Card::open(&self.driver, self.index)?);
+        let (gpu, events) = (card.describe()?, card.events()?);
+        let (uuid, turn) = (gpu.uuid.clone(), self.turn(&gpu.uuid, &card));
+        let (mut vitals, mut needs_reset) = (card.vitals()?, card.needs_reset()?);
+        let (mut found, mut rescanned) = (Some(gpu), Instant::now());
+        loop {
+            let mut is_well = true;
+            let noted = self.note(|known| {
+                known.health.answered(vitals, needs_reset, Timestamp::now());
+                // A job that never gives the turn back makes the card as useless as a stuck watcher would.
+                if rescanned.elapsed() > RESCAN + PATIENCE {
+                    known.health.saw(Cause::Silent("NVML hangs".into()), None, Timestamp::now());
+                }
+                is_well = known.health.is_well();
+                if let Some(gpu) = found.take() {
+                    known.uuid = Some(uuid.clone());
+                    known.publish(&self.agent);
+                    self.agent.edit_view(|view| self.enter(view, gpu));
+                }
+            });
+            if noted.is_none() {
+                return Ok(());
+            }
+
+            let event = match &events {
+                Some(events) => events.wait(PULSE)?,
+                None => {
+                    sleep(PULSE);
+                    None
+                }
+            };
+            if let Some(event) = event {
+                self.note(|known| self.record(known, &uuid, event));
+            }
+            vitals = card.vitals()?;
+            let due = rescanned.elapsed() > RESCAN;
+            if due || event.is_some() || !is_well {
+                needs_reset = card.needs_reset()?;
+            }
+            if due && let Ok(_turn) = turn.try_lock() {
+                let Some(mut gpu) = self.agent.view().card(&uuid).cloned() else { continue };
+                card.refresh(&mut gpu)?;
+                if self.agent.view().card(&uuid) != Some(&gpu) {
+                    self.note(|_| self.agent.edit_view(|view| drop(view.gpus.cards.insert(gpu.address, gpu))));
+                }
+                rescanned = Instant::now();
+            }
+        }
+    }
+
+    /// Waits for any job that has the card's old handle.
+    fn turn(&self, uuid: &str, card: &Arc<Card>) -> Turn {
+        let turn = self.agent.cards.all().entry(uuid.into()).or_insert_with(|| Arc::new(card.clone().into())).clone();
+        *turn.blocking_lock() = card.clone();
+        turn
+    }
+
+    /// Whatever happened while it did not answer, it is set up again.
+    fn enter(&self, view: &mut View, gpu: Gpu) {
+        view.gpus.silent.remove(&self.index);
+        view.gpus.set_up.remove(&gpu.uuid);
+        view.gpus.cards.insert(gpu.address, gpu);
+    }
+
+    fn record(&self, known: &mut Known, uuid: &str, event: Event) {
+        let Event::Xid { code, instance } = event else {
+            return known.health.saw(Cause::Memory, None, Timestamp::now());
+        };
+        let view = self.agent.view();
+        let Some(gpu) = view.card(uuid) else { return };
+        self.agent.metrics.count_xid(gpu, code);
+        if !self.agent.config.gpus.health.ignored_xids.contains(&code) {
+            let hit = gpu.instances().iter().find(|it| Some(it.id) == instance);
+            known.health.saw(Cause::Xid(code), hit.map(|it| it.partition.instance()), Timestamp::now());
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Prometheus metrics. The cards are measured when they are scraped, and so cost nothing between.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
+
+use anyhow::Result;
+use axum::{Router, http::header::CONTENT_TYPE, routing::get};
+use berth_driver::gpu::{Gpu, Load};
+use berth_layout::Part;
+use futures::future::join_all;
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+use tokio::{sync::Mutex, time::Instant};
+
+use crate::{
+    accelerator::Accelerator,
+    agent::Agent,
+    kubelet::pod_resources,
+    probes,
+    usage::{self, Holder},
+};
+
+/// Scrapes that come faster than this get the same answer.
+const FRESH: Duration = Duration::from_secs(1);
+
+type Labels = Vec<(&'static str, String)>;
+
+/// The name of each gauge, after `berth_`, and its help.
+const GAUGES: [(&str, &str); 11] = [
+    ("accelerator_healthy", "1 unless a fault has taken out the card or a part of it"),
+    ("gpu_utilization_ratio", "The part of the time in which the GPU ran a kernel"),
+    ("gpu_memory_used_bytes", "Memory in use on a GPU or a MIG instance"),
+    ("gpu_memory_total_bytes", "The memory of a GPU or a MIG instance"),
+    ("gpu_power_watts", "The power that the GPU draws"),
+    ("gpu_temperature_celsius", "The GPU's temperature"),
+    ("gpu_corrected_memory_errors", "Since the GPU was last reset"),
+    ("gpu_uncorrectable_memory_errors", "Since the GPU was last reset"),
+    ("holder_memory_used_bytes", "The memory that a pod's processes use on a device that it holds"),
+    ("holder_share_bytes", "The memory of a claim's shares of a GPU"),
+    ("holder_share_exceeded_bytes", "What is in use beyond that"),
+];
+
+pub struct Metrics {
+    durations: Family<Labels, Histogram>,
+    failures: Family<Labels, Counter>,
+    xids: Family<Labels, Counter>,
+    last: Mutex<Option<(Instant, String)>>,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self {
+            durations: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.0, 16))),
+            failures: Family::default(),
+            xids: Family::default(),
+            last: Mutex::default(),
+        }
+    }
+}
+
+impl Metrics {
+    pub fn count_call(&self, driver: &str, call: &str, took: Duration, succeeded: bool) {
+        let labels = vec![("driver", driver.into()), ("call", call.into())];
+        self.durations.get_or_create(&labels).observe(took.as_secs_f64());
+        self.failures.get_or_create(&labels).inc_by((!succeeded).into());
+    }
+
+    pub fn count_xid(&self, gpu: &Gpu, code: u64) {
+        let labels =
+            [("accelerator", format!("gpu-{}", gpu.minor)), ("uuid", gpu.uuid.clone()), ("xid", code.to_string())];
+        self.xids.get_or_create(&labels.into()).inc();
+    }
+}
+
+pub async fn serve(agent: Arc<Agent>) -> Result<()> {
+    let Some(address) = agent.arguments.metrics_address else { return std::future::pending().await };
+    let answer = async move || {
+        let mut last = agent.metrics.last.lock().await;
+        let text = match last.take().filter(|(when, _)| when.elapsed() < FRESH) {
+            Some(fresh) => fresh,
+            None => (Instant::now(), scrape(&agent).await),
+        };
+        ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], last.insert(text).1.clone())
+    };
+    probes::listen(address, Router::new().route("/metrics", get(answer))).await
+}
+
+async fn scrape(agent: &Agent) -> String {
+    let view = agent.view();
+    let all = view.accelerators();
+    let listed = if all.is_empty() {
+        None
+    } else {
+        tokio::time::timeout(usage::PATIENCE, pod_resources::list(agent)).await.ok()
+    };
+    let listed = listed.and_then(Result::ok).unwrap_or_default();
+    let measure = async |accelerator: &Accelerator<'_>| {
+        let load = agent.cards.run(&accelerator.id, usage::PATIENCE, |card| Ok(card.load()?)).await;
+        (load.unwrap_or_default(), usage::holders(agent, accelerator, &listed).await)
+    };
+    let mut samples = Vec::new();
+    for (accelerator, (load, holders)) in all.iter().zip(join_all(all.iter().map(measure)).await) {
+        samples.extend(samples_of(accelerator, &load, &holders));
+    }
+
+    let (mut registry, Metrics { durations, failures, xids, .. }) = (Registry::with_prefix("berth"), &agent.metrics);
+    registry.register(
+        "kubelet_call_duration_seconds",
+        "How long a prepare, unprepare or allocate took",
+        durations.clone(),
+    );
+    registry.register("kubelet_call_failures", "Those that failed", failures.clone());
+    registry.register("gpu_xid_errors", "The XIDs that a GPU has announced, fatal or not", xids.clone());
+    let gauges = BTreeMap::from(GAUGES.map(|(name, help)| {
+        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        registry.register(name, help, family.clone());
+        (name, family)
+    }));
+    for (name, labels, value) in samples {
+        gauges[name].get_or_create(&labels).set(value);
+    }
+    let mut text = String::new();
+    encode(&mut text, &registry).expect("writing to a string does not fail");
+    text
+}
+
+/// A device's own figures name its holder only while it has just one, so that no sum counts it twice.
+fn samples_of(accelerator: &Accelerator<'_>, load: &Load, holders: &[Holder]) -> Vec<(&'static str, Labels, f64)> {
+    let labels = |part: Part, holder: Option<&Holder>| {
+        let (namespace, pod) = holder.and_then(|holder| holder.pod.split_once('/')).unwrap_or_default();
+        let claim = holder.and_then(|holder| holder.claim.as_ref()?.split('/').nth(1)).unwrap_or_default();
+        let uuid = accelerator.gpu().and_then(|_| accelerator.uuid(part)).unwrap_or_default();
+        let device = accelerator.device_name(part);
+        let all = [
+            ("accelerator", &*accelerator.name),
+            ("device", &device),
+            ("uuid", uuid),
+            ("namespace", namespace),
+            ("pod", pod),
+            ("claim", claim),
+        ];
+        Labels::from(all.map(|(name, value)| (name, value.to_owned())))
+    };
+    let device = |part: Part| {
+        let mut users = holders.iter().filter(|holder| holder.part == part);
+        labels(part, users.next().filter(|_| users.next().is_none()))
+    };
+    let mut samples = Vec::new();
+    let mut add = |name, labels: Labels, value: Option<f64>| samples.extend(value.map(|value| (name, labels, value)));
+    let (large, small) =
+        (|number: Option<u64>| number.map(|it| it as f64), |number: Option<u32>| number.map(f64::from));
+    for (name, value) in [
+        ("accelerator_healthy", Some(accelerator.faults().is_empty().into())),
+        ("gpu_utilization_ratio", small(load.utilization).map(|percent| percent / 100.0)),
+        ("gpu_memory_used_bytes", large(load.memory_used)),
+        ("gpu_memory_total_bytes", large(accelerator.model.memory)),
+        ("gpu_power_watts", small(load.milliwatts).map(|milliwatts| milliwatts / 1000.0)),
+        ("gpu_temperature_celsius", small(load.celsius)),
+        ("gpu_corrected_memory_errors", large(load.corrected_errors)),
+        ("gpu_uncorrectable_memory_errors", large(load.uncorrectable_errors)),
+    ] {
+        add(name, device(Part::Whole), value);
+    }
+    for instance in accelerator.instances() {
+        let (part, used) = (Part::Mig(instance.partition), load.instances.iter().find(|(id, _)| *id == instance.id));
+        add("gpu_memory_used_bytes", device(part), large(used.map(|(_, bytes)| *bytes)));
+        add(
+            "gpu_memory_total_bytes",
+            device(part),
+            large(instance.partition.profile(&accelerator.model.profiles).map(|it| it.memory)),
+        );
+    }
+    for holder in holders.iter().filter(|_| accelerator.gpu().is_some()) {
+        let labels = labels(holder.part, Some(holder));
+        add("holder_memory_used_bytes", labels.clone(), large(Some(holder.used)));
+        add("holder_share_bytes", labels.clone(), large(holder.share));
+        add("holder_share_exceeded_bytes", labels, large(holder.share.map(|_| holder.excess(holders))));
+    }
+    samples
+}

@@ -1,0 +1,107 @@
+//! The pods that are bound to this node. Only the fields that the agent reads are decoded.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use berth_api::quantity;
+use kube::{api::ListParams, core::Request};
+use serde::Deserialize;
+
+use crate::agent::{Agent, patiently};
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub metadata: Metadata,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Metadata {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    pub annotations: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    containers: Vec<Container>,
+    init_containers: Vec<Container>,
+    resource_claims: Vec<Claim>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Container {
+    resources: Resources,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Resources {
+    limits: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Claim {
+    resource_claim_name: Option<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    container_statuses: Vec<ContainerStatus>,
+    init_container_statuses: Vec<ContainerStatus>,
+    resource_claim_statuses: Vec<Claim>,
+    extended_resource_claim_status: Option<Claim>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct ContainerStatus {
+    #[serde(rename = "containerID")]
+    id: String,
+}
+
+/// Those that have not ended.
+pub async fn list(agent: &Agent) -> Result<Vec<Pod>> {
+    #[derive(Deserialize)]
+    struct List {
+        items: Vec<Pod>,
+    }
+    let fields = format!("spec.nodeName={},status.phase!=Succeeded,status.phase!=Failed", agent.arguments.node_name);
+    let request = Request::new("/api/v1/pods").list(&ListParams::default().fields(&fields))?;
+    Ok(patiently(agent.client.request::<List>(request)).await?.items)
+}
+
+impl Pod {
+    /// As `NAMESPACE/NAME`.
+    pub fn claims(&self) -> impl Iterator<Item = String> {
+        let made = self.status.resource_claim_statuses.iter().chain(&self.status.extended_resource_claim_status);
+        let names = self.spec.resource_claims.iter().chain(made).filter_map(|it| it.resource_claim_name.as_ref());
+        names.map(|name| format!("{}/{name}", self.metadata.namespace))
+    }
+
+    /// The runtime's ids of those that have been made. Claims are prepared before the first.
+    pub fn containers(&self) -> impl Iterator<Item = &str> {
+        let all = self.status.container_statuses.iter().chain(&self.status.init_container_statuses);
+        all.filter_map(|container| Some(container.id.split_once("://")?.1))
+    }
+
+    /// For each resource of a device plugin, the most that any one of its containers asks for.
+    pub fn largest_limits(&self) -> BTreeMap<&str, u128> {
+        let (mut largest, containers) =
+            (BTreeMap::new(), self.spec.containers.iter().chain(&self.spec.init_containers));
+        let by_plugin = containers.filter(|_| self.status.extended_resource_claim_status.is_none());
+        for (resource, amount) in by_plugin.flat_map(|container| &container.resources.limits) {
+            let most: &mut u128 = largest.entry(resource.as_str()).or_default();
+            *most = quantity::parse(amount).map_or(0, |millis| millis / 1000).max(*most);
+        }
+        largest
+    }
+}

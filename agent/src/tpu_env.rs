@@ -1,0 +1,110 @@
+//! A TPU node's labels, and the environment from which libtpu learns its place without asking the cloud.
+
+use std::collections::BTreeMap;
+
+use crate::{publish::labels::Labels, view::View};
+
+const ACCELERATOR: &str = "tpu.google.com/accelerator";
+const CHIP_COUNT: &str = "tpu.google.com/chip-count";
+const TOPOLOGY: &str = "tpu.google.com/topology";
+/// GKE's, which an operator elsewhere sets on the nodes of a slice that spans machines.
+const SLICE_TOPOLOGY: &str = "cloud.google.com/gke-tpu-topology";
+/// A side of a slice that is this long closes into a ring.
+const FULL_SIDE: usize = 16;
+
+type Grid = [usize; 2];
+
+/// How so many chips of one machine lie.
+fn grid(chips: usize) -> Option<Grid> {
+    match chips {
+        1 => Some([1, 1]),
+        2 => Some([1, 2]),
+        4 => Some([2, 2]),
+        8 => Some([2, 4]),
+        _ => None,
+    }
+}
+
+/// The generation, and the number of chips.
+fn chips(view: &View) -> Option<(&'static str, usize)> {
+    let tpus = &view.machine.as_ref()?.tpus;
+    Some((tpus.first().filter(|_| view.gpus.cards.is_empty())?.generation, tpus.len()))
+}
+
+/// Of the slice that the machine is part of. Without a label that fits the machine, it is a slice by itself.
+fn slice(view: &View, chips: usize) -> Option<Grid> {
+    let [across, down] = grid(chips)?;
+    let labelled = || {
+        let (x, y) = view.label(SLICE_TOPOLOGY)?.split_once('x')?;
+        let (x, y) = (usize::from(x.parse::<u8>().ok()?), usize::from(y.parse::<u8>().ok()?));
+        (x >= across && y >= down && x % across == 0 && y % down == 0).then_some([x, y])
+    };
+    labelled().or(Some([across, down]))
+}
+
+pub fn labels(view: &View) -> Labels {
+    let chips = chips(view);
+    let labels = [
+        (ACCELERATOR, chips.map(|(generation, _)| format!("tpu-{generation}-slice"))),
+        (CHIP_COUNT, chips.map(|(_, count)| count.to_string())),
+        (TOPOLOGY, chips.and_then(|(_, count)| slice(view, count)).map(|[x, y]| format!("{x}x{y}"))),
+    ];
+    labels.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+}
+
+/// The accelerator's type and the topology, for its devices' attributes.
+pub fn type_and_topology(view: &View) -> [Option<String>; 2] {
+    let mut labels = labels(view);
+    [ACCELERATOR, TOPOLOGY].map(|key| labels.remove(key).flatten())
+}
+
+/// For a container with `given` chips. Fewer than all the machine's are a slice by themselves.
+pub fn of(view: &View, given: usize) -> BTreeMap<String, String> {
+    let Some((generation, count)) = chips(view) else { return BTreeMap::new() };
+    let mut env = vec![("TPU_SKIP_MDS_QUERY", "true".to_owned())];
+    if let Some(([across, down], [x, y])) =
+        grid(given).zip(if given == count { slice(view, count) } else { grid(given) })
+    {
+        env.extend([("TPU_TOPOLOGY", format!("{x}x{y}")), ("TPU_ACCELERATOR_TYPE", format!("{generation}-{}", x * y))]);
+        for (name, older, value) in [
+            ("TPU_CHIPS_PER_HOST_BOUNDS", "CHIPS_PER_HOST_BOUNDS", format!("{across},{down},1")),
+            ("TPU_HOST_BOUNDS", "HOST_BOUNDS", format!("{},{},1", x / across, y / down)),
+            ("TPU_TOPOLOGY_WRAP", "WRAP", format!("{},{},false", x == FULL_SIDE, y == FULL_SIDE)),
+            ("TPU_TOPOLOGY_ALT", "ALT", "false".into()),
+        ] {
+            env.extend([(name, value.clone()), (older, value)]);
+        }
+        // On several machines, only the job knows its workers.
+        if x * y == given {
+            env.extend([("TPU_WORKER_ID", "0".into()), ("TPU_WORKER_HOSTNAMES", "localhost".into())]);
+        }
+    }
+    env.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use berth_driver::tpu::Tpu;
+
+    use super::*;
+    use crate::testing;
+
+    fn env(topology: &str, given: usize) -> [String; 5] {
+        let mut view = View { gpus: Default::default(), ..testing::view() };
+        let chip = |index| Tpu { address: "0000:00:04.0".parse().unwrap(), index, generation: "v6e", nodes: None };
+        view.machine.as_mut().unwrap().tpus = (0..4).map(chip).collect();
+        view.node.as_mut().unwrap().labels.insert(SLICE_TOPOLOGY.into(), topology.into());
+        let mut env = of(&view, given);
+        let names = ["ACCELERATOR_TYPE", "CHIPS_PER_HOST_BOUNDS", "HOST_BOUNDS", "TOPOLOGY_WRAP", "WORKER_ID"];
+        names.map(|name| env.remove(&format!("TPU_{name}")).unwrap_or_default())
+    }
+
+    #[test]
+    fn all_chips_join_the_slice_and_fewer_stand_alone() {
+        assert_eq!(env("8x16", 4), ["v6e-128", "2,2,1", "4,8,1", "false,true,false", ""]);
+        assert_eq!(env("8x16", 1), ["v6e-1", "1,1,1", "1,1,1", "false,false,false", "0"]);
+        for no_fit in ["", "0x0", "3x3", "4x4x4"] {
+            assert_eq!(env(no_fit, 4), ["v6e-4", "2,2,1", "1,1,1", "false,false,false", "0"]);
+        }
+    }
+}

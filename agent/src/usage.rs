@@ -1,0 +1,195 @@
+//! Who holds each device, and how much of its memory they use. A holder that outgrows its share is told.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Result;
+use berth_api::{events::Severity, quantity::format_bytes, report::describe};
+use berth_driver::gpu::Process;
+use berth_layout::Part;
+use berth_proto::pod_resources::Pod as Listed;
+use futures::future::join_all;
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep},
+};
+
+use crate::{
+    accelerator::Accelerator,
+    agent::{Agent, reference},
+    kubelet::pod_resources,
+    pods,
+    view::View,
+};
+
+/// Between looks at shares.
+const INTERVAL: Duration = Duration::from_secs(10);
+/// A card that takes longer is left out.
+pub const PATIENCE: Duration = Duration::from_secs(2);
+
+/// One pod's hold on one card, through one claim or the device plugin.
+pub struct Holder {
+    /// `NAMESPACE/NAME`, like `claim`.
+    pub pod: String,
+    pub claim: Option<String>,
+    /// Where it has several shares of the card, the first.
+    pub part: Part,
+    /// In bytes, like `used`: all the claim's shares of the card.
+    pub share: Option<u64>,
+    pub used: u64,
+}
+
+#[derive(Default)]
+pub struct Containers(Mutex<Listing>);
+
+#[derive(Default)]
+struct Listing {
+    /// The `NAMESPACE/NAME` and UID of each container's pod, by the runtime's id.
+    known: BTreeMap<String, (String, String)>,
+    listed: Option<Instant>,
+}
+
+impl Containers {
+    /// A process's cgroup has its container's id in its path, under every runtime and cgroup driver.
+    async fn pod_of(&self, agent: &Agent, pid: u32) -> Option<(String, String)> {
+        let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+        let ids = Vec::from_iter(cgroups.split(|c: char| !c.is_ascii_hexdigit()).filter(|word| word.len() == 64));
+        let Listing { known, listed } = &mut *self.0.lock().await;
+        let is_new = !ids.is_empty() && ids.iter().all(|id| !known.contains_key(*id));
+        if is_new && listed.is_none_or(|last| last.elapsed() > INTERVAL / 2) {
+            *listed = Some(Instant::now());
+            let all = pods::list(agent).await.ok()?;
+            let name = |pod: &pods::Pod| {
+                (format!("{}/{}", pod.metadata.namespace, pod.metadata.name), pod.metadata.uid.clone())
+            };
+            *known = all.iter().flat_map(|pod| pod.containers().map(|id| (id.to_owned(), name(pod)))).collect();
+        }
+        ids.iter().find_map(|id| known.get(*id)).cloned()
+    }
+
+    async fn uid_of(&self, pod: &str) -> Option<String> {
+        self.0.lock().await.known.values().find(|(name, _)| name == pod).map(|(_, uid)| uid.clone())
+    }
+}
+
+pub async fn holders(agent: &Agent, accelerator: &Accelerator<'_>, listed: &[Listed]) -> Vec<Holder> {
+    let mut holders = listed_holders(accelerator, listed);
+    if holders.is_empty() || accelerator.gpu().is_none() {
+        return holders;
+    }
+    let processes = agent.cards.run(&accelerator.id, PATIENCE, |card| Ok(card.processes()?)).await;
+    for Process { pid, memory, instance } in processes.unwrap_or_default() {
+        let has_it = |holder: &Holder| {
+            holder.part.partition().is_none_or(|it| accelerator.instance(it).map(|it| it.id) == instance)
+        };
+        let candidates = Vec::from_iter(holders.iter_mut().filter(|holder| has_it(holder)));
+        let is_sole = matches!(&candidates[..], [only] if only.share.is_none());
+        let pod = if is_sole { None } else { agent.containers.pod_of(agent, pid).await.map(|(name, _)| name) };
+        if let Some(holder) = candidates.into_iter().find(|holder| is_sole || Some(&holder.pod) == pod.as_ref()) {
+            holder.used = holder.used.saturating_add(memory);
+        }
+    }
+    holders
+}
+
+fn listed_holders(accelerator: &Accelerator<'_>, listed: &[Listed]) -> Vec<Holder> {
+    let mut holders = Vec::<Holder>::new();
+    for pod in listed {
+        let name = format!("{}/{}", pod.namespace, pod.name);
+        let claims = pod.containers.iter().flat_map(|container| &container.claims);
+        let claims = BTreeSet::from_iter(claims.map(|claim| format!("{}/{}", claim.namespace, claim.name)));
+        let held = accelerator.view.records.holdings(&accelerator.id).filter(|(claim, _)| claims.contains(&claim.name));
+        let held = held.map(|(claim, holding)| (Some(claim.name.clone()), holding.part, holding.memory));
+        let plugged = pod_resources::devices(pod).into_iter();
+        let plugged = plugged.filter_map(|(resource, id)| {
+            Some((None, accelerator.find(accelerator.layout()?, Some(resource), id)?.part, None))
+        });
+        for (claim, part, share) in held.chain(plugged) {
+            match holders
+                .iter_mut()
+                .find(|it| it.pod == name && it.claim == claim && (it.part == part || part.is_share()))
+            {
+                Some(same) => same.share = same.share.zip(share).map(|(one, other)| one + other),
+                None => holders.push(Holder { pod: name.clone(), claim, part, share, used: 0 }),
+            }
+        }
+    }
+    holders
+}
+
+impl Holder {
+    /// By how many bytes it is over. Pods that have a claim in common have its memory in common, and a pod may spend
+    /// the memory of all its claims as one.
+    pub fn excess(&self, all: &[Self]) -> u64 {
+        let Some(_) = self.share else { return 0 };
+        let claims = BTreeMap::from_iter(
+            all.iter().filter(|it| it.pod == self.pod).map(|it| (&it.claim, it.share.unwrap_or(0))),
+        );
+        let used: u64 = all.iter().filter(|it| claims.contains_key(&it.claim)).map(|it| it.used).sum();
+        if self.used == 0 { 0 } else { used.saturating_sub(claims.values().sum()) }
+    }
+}
+
+pub async fn follow(agent: Arc<Agent>) -> Result<()> {
+    let is_shared = |view: &View, id: &str| view.records.holdings(id).any(|(_, holding)| holding.memory.is_some());
+    let mut told = BTreeSet::new();
+    loop {
+        agent.wait_for(|view| view.cards().any(|gpu| is_shared(view, &gpu.uuid)).then_some(())).await;
+        sleep(INTERVAL).await;
+        let listed = match pod_resources::list(&agent).await {
+            Ok(listed) => listed,
+            Err(error) => {
+                tracing::warn!(error = describe(&*error), "cannot learn who has shares");
+                continue;
+            }
+        };
+        let (view, mut over) = (agent.view(), BTreeSet::new());
+        let shared = Vec::from_iter(view.accelerators().into_iter().filter(|it| is_shared(&view, &it.id)));
+        for (accelerator, all) in
+            shared.iter().zip(join_all(shared.iter().map(|it| holders(&agent, it, &listed))).await)
+        {
+            for (holder, excess) in
+                all.iter().map(|holder| (holder, holder.excess(&all))).filter(|(_, excess)| *excess > 0)
+            {
+                let Some(uid) = agent.containers.uid_of(&holder.pod).await else { continue };
+                let case = (uid.clone(), accelerator.id.clone());
+                if over.insert(case.clone()) && !told.contains(&case) {
+                    let (claim, share) =
+                        (holder.claim.as_deref().unwrap_or_default(), format_bytes(holder.share.unwrap_or(0)));
+                    let (excess, gpu) = (format_bytes(excess.next_multiple_of(1 << 20)), &accelerator.name);
+                    let message = format!(
+                        "ResourceClaim {claim} has {share} of {gpu}, and {excess} more is in use; \
+                         ask for more, or have MPS enforce the share"
+                    );
+                    agent
+                        .tell(reference("v1", "Pod", &holder.pod, &uid), Severity::Warning, "ShareExceeded", &message)
+                        .await;
+                }
+            }
+        }
+        told = over;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_is_counted_for_a_claim_across_its_pods_and_for_a_pod_across_its_claims() {
+        let holder = |(pod, claim, used): (&str, &str, u64)| Holder {
+            pod: pod.into(),
+            claim: Some(claim.into()),
+            part: Part::Pool { slots: 4 },
+            share: Some(10),
+            used,
+        };
+        let all =
+            [("a", "x", 6), ("b", "x", 7), ("idle", "x", 0), ("c", "y", 15), ("c", "z", 0), ("d", "w", 10)].map(holder);
+        assert_eq!(Vec::from_iter(all.iter().map(|holder| holder.excess(&all))), [3, 3, 0, 0, 0, 0]);
+    }
+}

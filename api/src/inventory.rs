@@ -1,0 +1,68 @@
+//! What the agent and the controller tell each other about layouts, in two annotations of the Node.
+//!
+//! Both are stored formats. Each side ignores fields that it does not know.
+
+use std::collections::BTreeMap;
+
+use berth_layout::{Freedom, Layout, MAX_COPIES, Model, Offer};
+use serde::{Deserialize, Serialize};
+
+use crate::device::Attributes;
+
+/// The layouts that waiting pods need, by the accelerator's name.
+pub type Requests = BTreeMap<String, Layout>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Inventory {
+    /// Whether `auto` starts from the device plugin here.
+    pub plugin_first: bool,
+    /// Whether shares can be of any size.
+    pub pools: bool,
+    /// The usual number of shares of a card.
+    pub slots: u32,
+    pub types: Vec<Type>,
+    pub accelerators: Vec<Accelerator>,
+}
+
+/// What like cards have in common.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Type {
+    pub model: Model,
+    pub attributes: Attributes,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Accelerator {
+    pub name: String,
+    /// The one in force.
+    pub layout: Layout,
+    /// While it differs from that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wanted: Option<Layout>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blocked: Option<String>,
+    pub healthy: bool,
+    /// Absent where the operator has fixed the layout.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_demand: Option<Freedom>,
+    /// The device plugin's devices that containers have. Claims tell of the rest.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub in_use: Vec<Offer>,
+    /// An index into `types`.
+    pub r#type: usize,
+    /// Beside those of its type.
+    pub attributes: Attributes,
+}
+
+impl Inventory {
+    /// Whether it is safe to work with. Whoever may annotate a Node can write anything here.
+    pub fn is_sound(&self) -> bool {
+        let is_possible = |it: &Accelerator| {
+            self.types.get(it.r#type).is_some_and(|kind| kind.model.is_plausible())
+                && it.wanted.iter().chain([&it.layout]).all(Layout::is_bounded)
+        };
+        self.slots <= MAX_COPIES && self.accelerators.iter().all(is_possible)
+    }
+}

@@ -1,0 +1,27 @@
+# RBAC cannot keep an agent to its own node. Without this, one node's root could start privileged pods on all.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: berth-agent}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE, DELETE]}
+    namespaceSelector:
+      matchLabels: {kubernetes.io/metadata.name: {{ quote .Release.Namespace }}}
+  matchConditions:
+    - name: by-an-agent
+      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:berth-agent"
+  variables:
+    - {name: pod, expression: 'object == null ? oldObject : object'}
+    - {name: node, expression: 'request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("-")'}
+  validations:
+    - message: an agent may create and delete only the MPS pod of its own node
+      expression: >-
+        variables.pod.spec.?nodeName.orValue("") == variables.node
+        && variables.pod.metadata.name.startsWith("berth-mps-")
+        && variables.pod.spec.?serviceAccountName.orValue("default") == "default"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: berth-agent}
+spec: {policyName: berth-agent, validationActions: [Deny]}

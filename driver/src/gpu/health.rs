@@ -1,0 +1,107 @@
+//! The signs of a card's health: what it announces, and what it says when asked.
+
+use std::{ptr, time::Duration};
+
+use nvml_wrapper::{
+    enum_wrappers::device::{EccCounter, MemoryError},
+    error::{NvmlError, nvml_try},
+};
+use nvml_wrapper_sys::bindings as sys;
+
+use super::{
+    Card, Error,
+    nvml::{blank, call, optional, required, unsigned},
+};
+
+const XID: u64 = sys::nvmlEventTypeXidCriticalError as u64;
+const DOUBLE_BIT_ERROR: u64 = sys::nvmlEventTypeDoubleBitEccError as u64;
+/// The recovery actions after which a card takes no new work: reset, reboot, and drain before a reset.
+const RESET_ACTIONS: [u32; 3] = [1, 2, 4];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Event {
+    /// With the id of the GPU instance, if it hit only one.
+    Xid {
+        code: u64,
+        instance: Option<u32>,
+    },
+    UncorrectableEcc,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Vitals {
+    /// Since the card was last reset.
+    pub uncorrectable_errors: u64,
+}
+
+pub struct Events<'a> {
+    card: &'a Card,
+    set: sys::nvmlEventSet_t,
+}
+
+impl Card {
+    /// `None` on a card or platform that announces nothing.
+    pub fn events(&self) -> Result<Option<Events<'_>>, Error> {
+        let (mut supported, mut set) = (0, ptr::null_mut());
+        optional("events", call!(self.driver, nvmlDeviceGetSupportedEventTypes(self.handle(), &raw mut supported)))?;
+        let wanted = supported & (XID | DOUBLE_BIT_ERROR);
+        if wanted == 0 {
+            return Ok(None);
+        }
+        required("events", call!(self.driver, nvmlEventSetCreate(&raw mut set)))?;
+        let events = Events { card: self, set };
+        Ok(optional("events", call!(self.driver, nvmlDeviceRegisterEvents(self.handle(), wanted, set)))?
+            .map(|()| events))
+    }
+
+    /// Takes a few tens of microseconds, and fails on a card that is lost.
+    pub fn vitals(&self) -> Result<Vitals, Error> {
+        self.memory(self.handle())?;
+        Ok(Vitals { uncorrectable_errors: self.ecc_errors(MemoryError::Uncorrected)?.unwrap_or(0) })
+    }
+
+    /// Whether the driver asks for a reset or a reboot. Those before version 570 never do.
+    pub fn needs_reset(&self) -> Result<bool, Error> {
+        let mut field =
+            sys::nvmlFieldValue_t { fieldId: sys::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, ..blank() };
+        let answered = match call!(self.driver, nvmlDeviceGetFieldValues(self.handle(), 1, &raw mut field)) {
+            Err(NvmlError::InvalidArg) => None,
+            asked => optional("recovery action", asked)?,
+        };
+        Ok(answered.is_some() && nvml_try(field.nvmlReturn).is_ok() && RESET_ACTIONS.contains(&unsigned(&field)))
+    }
+
+    pub(super) fn ecc_errors(&self, kind: MemoryError) -> Result<Option<u64>, Error> {
+        optional("memory errors", self.device().total_ecc_errors(kind, EccCounter::Volatile))
+    }
+}
+
+impl Events<'_> {
+    /// May return early with nothing.
+    pub fn wait(&self, patience: Duration) -> Result<Option<Event>, Error> {
+        let (mut data, millis) = (blank::<sys::nvmlEventData_t>(), patience.as_millis().try_into().unwrap_or(u32::MAX));
+        match call!(self.card.driver, nvmlEventSetWait_v2(self.set, &raw mut data, millis)) {
+            // This may be any card's loss. The vitals tell whose.
+            Err(NvmlError::GpuLost) => {
+                self.card.vitals()?;
+                std::thread::sleep(patience);
+                return Ok(None);
+            }
+            Err(NvmlError::Timeout) => return Ok(None),
+            waited => required("events", waited)?,
+        }
+        let instance = Some(data.gpuInstanceId).filter(|id| *id != u32::MAX);
+        Ok(match data.eventType {
+            _ if data.device != self.card.handle() => None,
+            XID => Some(Event::Xid { code: data.eventData, instance }),
+            DOUBLE_BIT_ERROR => Some(Event::UncorrectableEcc),
+            _ => None,
+        })
+    }
+}
+
+impl Drop for Events<'_> {
+    fn drop(&mut self) {
+        let _ = call!(self.card.driver, nvmlEventSetFree(self.set));
+    }
+}

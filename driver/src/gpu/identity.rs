@@ -1,0 +1,110 @@
+//! What a card is, and what it is connected to.
+
+use nvml_wrapper::{enum_wrappers::device::Brand, enums::device::DeviceArchitecture, error::nvml_try};
+use nvml_wrapper_sys::bindings as sys;
+
+use super::{
+    Card, Error, Gpu,
+    nvml::{blank, call, optional, required, text, version},
+};
+use crate::pci;
+
+impl Card {
+    pub fn describe(&self) -> Result<Gpu, Error> {
+        let device = self.device();
+        let capability = required("compute capability", device.cuda_compute_capability())?;
+        let mut gpu = Gpu {
+            uuid: required("UUID", device.uuid())?,
+            minor: required("minor number", device.minor_number())?,
+            address: required("PCI address", device.pci_info())?.bus_id.parse()?,
+            product: required("name", device.name())?,
+            brand: optional("brand", device.brand())?.map_or("Unknown", brand),
+            architecture: optional("architecture", device.architecture())?.map_or("Unknown", architecture),
+            compute_capability: (capability.major, capability.minor),
+            memory: self.memory(self.handle())?.map(|memory| memory.total),
+            addressing_mode: self.addressing_mode()?,
+            clique: None,
+            nvlink_peers: self.nvlink_peers(),
+            profiles: Vec::new(),
+            mig: None,
+        };
+        self.refresh(&mut gpu)?;
+        Ok(gpu)
+    }
+
+    /// Reads again what can change while a card is up.
+    pub fn refresh(&self, gpu: &mut Gpu) -> Result<(), Error> {
+        gpu.clique = self.clique()?;
+        self.refresh_mig(gpu)
+    }
+
+    fn clique(&self) -> Result<Option<String>, Error> {
+        let mut info: sys::nvmlGpuFabricInfo_t = blank();
+        optional("NVLink fabric", call!(self.driver, nvmlDeviceGetGpuFabricInfo(self.handle(), &raw mut info)))?;
+
+        // A baseboard whose NVSwitches reach no other machine completes its registration with a zero UUID.
+        let joined = u32::from(info.state) == sys::NVML_GPU_FABRIC_STATE_COMPLETED && nvml_try(info.status).is_ok();
+        Ok((joined && info.clusterUuid != [0; 16]).then(|| {
+            let hex = format!("{:032x}", u128::from_be_bytes(info.clusterUuid));
+            format!("{}-{}-{}-{}-{}.{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..], info.cliqueId)
+        }))
+    }
+
+    fn addressing_mode(&self) -> Result<Option<&'static str>, Error> {
+        let mut mode =
+            sys::nvmlDeviceAddressingMode_t { version: version::<sys::nvmlDeviceAddressingMode_t>(1), value: 0 };
+        let called = call!(self.driver, nvmlDeviceGetAddressingMode(self.handle(), &raw mut mode));
+        Ok(optional("addressing mode", called)?.and(["None", "HMM", "ATS"].get(mode.value as usize).copied()))
+    }
+
+    /// These only steer a choice, so a link that cannot be asked is left out.
+    fn nvlink_peers(&self) -> Vec<pci::Address> {
+        let peer = |link| {
+            let (mut active, mut kind, mut remote) = (0, 0, blank::<sys::nvmlPciInfo_t>());
+            call!(self.driver, nvmlDeviceGetNvLinkState(self.handle(), link, &raw mut active)).ok()?;
+            call!(self.driver, nvmlDeviceGetNvLinkRemoteDeviceType(self.handle(), link, &raw mut kind)).ok()?;
+            (active != 0 && kind == sys::nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_GPU).then_some(())?;
+            call!(self.driver, nvmlDeviceGetNvLinkRemotePciInfo_v2(self.handle(), link, &raw mut remote)).ok()?;
+            text(&remote.busId).parse().ok()
+        };
+        (0..sys::NVML_NVLINK_MAX_LINKS).filter_map(peer).collect()
+    }
+}
+
+/// As NVIDIA's DRA driver spells them, for selectors compare these strings.
+fn brand(brand: Brand) -> &'static str {
+    match brand {
+        Brand::Unknown => "Unknown",
+        Brand::Quadro => "Quadro",
+        Brand::Tesla => "Tesla",
+        Brand::NVS => "NVS",
+        Brand::GRID => "Grid",
+        Brand::GeForce => "GeForce",
+        Brand::Titan => "Titan",
+        Brand::VApps => "NvidiaVApps",
+        Brand::VPC => "NvidiaVPC",
+        Brand::VCS => "NvidiaVCS",
+        Brand::VWS => "NvidiaVWS",
+        Brand::CloudGaming | Brand::VGaming => "NvidiaCloudGaming",
+        Brand::QuadroRTX => "QuadroRTX",
+        Brand::NvidiaRTX => "NvidiaRTX",
+        Brand::Nvidia => "Nvidia",
+        Brand::GeForceRTX => "GeForceRTX",
+        Brand::TitanRTX => "TitanRTX",
+    }
+}
+
+fn architecture(architecture: DeviceArchitecture) -> &'static str {
+    match architecture {
+        DeviceArchitecture::Kepler => "Kepler",
+        DeviceArchitecture::Maxwell => "Maxwell",
+        DeviceArchitecture::Pascal => "Pascal",
+        DeviceArchitecture::Volta => "Volta",
+        DeviceArchitecture::Turing => "Turing",
+        DeviceArchitecture::Ampere => "Ampere",
+        DeviceArchitecture::Ada => "Ada Lovelace",
+        DeviceArchitecture::Hopper => "Hopper",
+        DeviceArchitecture::Blackwell => "Blackwell",
+        DeviceArchitecture::Unknown => "Unknown",
+    }
+}

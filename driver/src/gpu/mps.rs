@@ -1,0 +1,171 @@
+//! MPS control daemons. The agent asks for them and another process runs them, so that they outlive the agent. The
+//! two meet in a folder for each daemon:
+//!
+//! ```text
+//! daemon.json   the agent's wish; the daemon is stopped when it goes
+//! state         locked by the supervisor while the daemon runs; holds "ready", or why it is not
+//! pipe/, shm/   what clients mount
+//! log/          the daemon's own
+//! ```
+//!
+//! This is a stored format: an upgraded agent goes on with the supervisor that it finds.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File, Permissions, TryLockError},
+    io::{self, Write},
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::PathBuf,
+    process::{Child, Command, Stdio},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use nix::{
+    mount::{MntFlags, MsFlags, mount, umount2},
+    sched::{CloneFlags, unshare},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Programs, programs::finish};
+
+const CONTROL: &str = "nvidia-cuda-mps-control";
+const READY: &str = "ready";
+const POLL: Duration = Duration::from_millis(200);
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Daemon {
+    /// By UUID, with the bytes that each client may take.
+    pub devices: BTreeMap<String, Option<u64>>,
+    /// The percentage of the multiprocessors that each client may use.
+    pub threads: Option<u32>,
+    pub multi_user: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum State {
+    Ready,
+    Starting,
+    /// With the reason, if it was tried.
+    Down(String),
+}
+
+pub struct Folder(pub PathBuf);
+
+impl Folder {
+    pub fn wish(&self) -> PathBuf {
+        self.0.join("daemon.json")
+    }
+
+    pub fn pipe(&self) -> PathBuf {
+        self.0.join("pipe")
+    }
+
+    pub fn shm(&self) -> PathBuf {
+        self.0.join("shm")
+    }
+
+    /// It is a file system of its own, so that clients can fill no other. They run as any user.
+    pub fn create(&self) -> io::Result<()> {
+        fs::create_dir_all(&self.0)?;
+        if fs::metadata(&self.0)?.dev() == fs::metadata(self.0.join(".."))?.dev() {
+            let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+            mount(Some("berth-mps"), &self.0, Some("tmpfs"), flags, Some("mode=700"))?;
+        }
+        fs::create_dir_all(self.0.join("log"))?;
+        [self.pipe(), self.shm()].iter().try_for_each(|folder| {
+            fs::create_dir_all(folder)?;
+            fs::set_permissions(folder, Permissions::from_mode(0o1777))
+        })
+    }
+
+    pub fn remove(&self) -> io::Result<()> {
+        let _ = umount2(&self.0, MntFlags::MNT_DETACH);
+        fs::remove_dir_all(&self.0).or_else(|error| if self.0.exists() { Err(error) } else { Ok(()) })
+    }
+
+    pub fn state(&self) -> State {
+        let Ok(file) = File::open(self.0.join("state")) else { return State::Down(String::new()) };
+        let running = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
+        match (running, io::read_to_string(file).unwrap_or_default()) {
+            (true, said) if said == READY => State::Ready,
+            (true, _) => State::Starting,
+            (false, said) => State::Down(said.replace(READY, "")),
+        }
+    }
+
+    /// Runs the daemon until it is no longer wished for, or fails. This thread gets a mount namespace of its own.
+    pub fn supervise(&self, programs: &Programs) -> Result<(), Error> {
+        let failed = |error| Error::Spawn(CONTROL, error);
+        let mut state = File::create(self.0.join("state")).map_err(failed)?;
+        state.lock().map_err(failed)?;
+        let result = self.run(programs, &mut state);
+        if let Err(error) = &result {
+            let cause = std::error::Error::source(error).map(|cause| format!(": {cause}"));
+            write!(state, "{error}{}", cause.unwrap_or_default()).map_err(failed)?;
+        }
+        result
+    }
+
+    fn run(&self, programs: &Programs, state: &mut File) -> Result<(), Error> {
+        let failed = |error| Error::Spawn(CONTROL, error);
+        let daemon: Daemon =
+            fs::read(self.wish()).and_then(|wish| Ok(serde_json::from_slice(&wish)?)).map_err(failed)?;
+        let mut command = self.control(programs);
+        command.arg("-f").args(daemon.multi_user.then_some("-M")).stdin(Stdio::null());
+        command.env("CUDA_VISIBLE_DEVICES", Vec::from_iter(daemon.devices.keys().map(String::as_str)).join(","));
+        let mut child = self.take_shm().and_then(|()| command.spawn()).map_err(failed)?;
+
+        let served = self.configure(programs, &daemon, &mut child).and_then(|()| {
+            state.write_all(READY.as_bytes()).map_err(failed)?;
+            while self.wish().exists() {
+                alive(&mut child)?;
+                sleep(POLL);
+            }
+            Ok(())
+        });
+        let _ = finish(CONTROL, &mut self.control(programs), "quit\n");
+        let deadline = Instant::now() + PATIENCE;
+        while alive(&mut child).is_ok() && Instant::now() < deadline {
+            sleep(POLL / 10);
+        }
+        child.kill().and_then(|()| child.wait()).map_err(failed)?;
+        served
+    }
+
+    fn configure(&self, programs: &Programs, daemon: &Daemon, child: &mut Child) -> Result<(), Error> {
+        let tell = |line: &str| finish(CONTROL, &mut self.control(programs), &format!("{line}\n"));
+        let deadline = Instant::now() + PATIENCE;
+        while let Err(error) = tell("get_default_active_thread_percentage") {
+            alive(child)?;
+            if Instant::now() > deadline {
+                return Err(error);
+            }
+            sleep(POLL / 10);
+        }
+        let memory = daemon.devices.iter().filter_map(|(uuid, bytes)| {
+            Some(format!("set_default_device_pinned_mem_limit {uuid} {}M", (*bytes)? >> 20))
+        });
+        let threads = daemon.threads.map(|percent| format!("set_default_active_thread_percentage {percent}"));
+        memory.chain(threads).try_for_each(|line| tell(&line).map(drop))
+    }
+
+    fn control(&self, programs: &Programs) -> Command {
+        let mut command = programs.command(CONTROL);
+        command.env("CUDA_MPS_PIPE_DIRECTORY", self.pipe()).env("CUDA_MPS_LOG_DIRECTORY", self.0.join("log"));
+        command
+    }
+
+    /// A server and its clients share memory through /dev/shm, and each daemon's must be its own.
+    fn take_shm(&self) -> io::Result<()> {
+        unshare(CloneFlags::CLONE_NEWNS)?;
+        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_SLAVE | MsFlags::MS_REC, None::<&str>)?;
+        Ok(mount(Some(&self.shm()), "/dev/shm", None::<&str>, MsFlags::MS_BIND, None::<&str>)?)
+    }
+}
+
+fn alive(child: &mut Child) -> Result<(), Error> {
+    let ended = child.try_wait().map_err(|error| Error::Spawn(CONTROL, error))?;
+    ended.map_or(Ok(()), |status| Err(Error::Program(CONTROL, status.to_string())))
+}

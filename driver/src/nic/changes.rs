@@ -1,0 +1,35 @@
+//! Tells when the host's links, addresses or routes change.
+
+use std::{
+    io,
+    os::fd::{AsRawFd, OwnedFd},
+};
+
+use nix::{
+    libc::{RTMGRP_IPV4_IFADDR, RTMGRP_IPV4_ROUTE, RTMGRP_IPV6_IFADDR, RTMGRP_IPV6_ROUTE, RTMGRP_LINK},
+    sys::socket::{AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, recv, socket},
+};
+use tokio::io::unix::AsyncFd;
+
+pub struct Changes(AsyncFd<OwnedFd>);
+
+impl Changes {
+    pub fn subscribe() -> io::Result<Self> {
+        let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
+        let socket = socket(AddressFamily::Netlink, SockType::Raw, flags, SockProtocol::NetlinkRoute)?;
+        let groups = RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV4_ROUTE | RTMGRP_IPV6_IFADDR | RTMGRP_IPV6_ROUTE;
+        bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups.unsigned_abs()))?;
+        #[allow(unsafe_code)]
+        // SAFETY: the descriptor is owned, so it stays open and the same for as long as it is registered.
+        Ok(Self(unsafe { AsyncFd::register(socket) }?))
+    }
+
+    /// Ends once anything has changed since the last call ended. What it was is not read.
+    pub async fn next(&self) -> io::Result<()> {
+        let mut ready = self.0.readable().await?;
+        // An overflow is reported as an error, once, and is a change like any other.
+        while matches!(recv(self.0.as_raw_fd(), &mut [0], MsgFlags::empty()), Ok(_) | Err(nix::Error::ENOBUFS)) {}
+        ready.clear_ready();
+        Ok(())
+    }
+}

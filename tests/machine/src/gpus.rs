@@ -1,0 +1,161 @@
+//! What `berth-machine` can do to a machine's GPUs, as their users, their administrator or bad luck would.
+
+use anyhow::{Context, Result, anyhow};
+use berth_mock_nvml::{
+    partitions::geometry,
+    state::{CallFault, Event, Faults, Gpu, Process, State},
+};
+use clap::Subcommand;
+
+#[derive(Subcommand)]
+pub enum Fault {
+    /// The GPU at /dev/nvidiaMINOR falls off the bus.
+    Lose { minor: u32 },
+    /// The driver announces an XID.
+    Xid {
+        minor: u32,
+        code: u32,
+        /// It hits only the MIG instance with this UUID.
+        #[arg(long)]
+        within: Option<String>,
+        /// The driver asks for a reset.
+        #[arg(long)]
+        reset: bool,
+    },
+    /// The GPU has an uncorrectable memory error.
+    Ecc { minor: u32 },
+    /// Every call on the GPU blocks.
+    Freeze { minor: u32 },
+    /// An exported function, such as nvmlDeviceGetUUID, returns this code.
+    Fail { function: String, code: u32 },
+    /// An exported function blocks.
+    Hang { function: String },
+    /// The kernel module is not loaded.
+    Unload,
+    /// All is well again.
+    Clear,
+}
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Prints each GPU's MIG mode and instances, compute mode and time slice.
+    Show,
+    /// Turns MIG on, with these instances and no others.
+    Mig {
+        minor: u32,
+        /// Like 3g.40gb@4, or 1c+2c.3g.40gb@4 for several compute instances.
+        instances: Vec<String>,
+    },
+    /// Gives every GPU the settings that it has after a reboot.
+    Reboot,
+    /// Turns MIG off too.
+    Wipe,
+    /// A process uses a GPU or a MIG instance, for as long as it exists.
+    Use {
+        uuid: String,
+        pid: u32,
+        #[arg(long, default_value_t = 1024)]
+        memory_mib: u32,
+        #[arg(long, default_value_t = 100)]
+        utilization: u32,
+    },
+}
+
+fn gpu(state: &mut State, minor: u32) -> Result<&mut Gpu> {
+    state.gpu_mut(minor).with_context(|| format!("no GPU has minor {minor}"))
+}
+
+/// The GPU's minor, and the id of the GPU instance.
+fn find(state: &State, uuid: &str) -> Result<(u32, Option<u32>)> {
+    let within = |gpu: &Gpu| {
+        let instance = gpu.instances.iter().find(|it| it.computes.iter().any(|compute| it.uuid(gpu, compute) == uuid));
+        (gpu.uuid == uuid || instance.is_some()).then_some((gpu.minor, instance.map(|instance| instance.id)))
+    };
+    state.gpus.iter().find_map(within).with_context(|| format!("no GPU or MIG instance has the UUID {uuid}"))
+}
+
+impl Fault {
+    pub fn inject(self, state: &mut State) -> Result<()> {
+        match self {
+            Self::Lose { minor } => gpu(state, minor).map(drop).map(|()| state.faults.lost.push(minor))?,
+            Self::Freeze { minor } => gpu(state, minor).map(drop).map(|()| state.faults.hung.push(minor))?,
+            Self::Xid { minor, code, within, reset } => {
+                let instance = within.map(|uuid| find(state, &uuid)).transpose()?.and_then(|(_, instance)| instance);
+                gpu(state, minor)?.needs_reset |= reset;
+                state.events.push(Event { minor, xid: Some(code), instance });
+            }
+            Self::Ecc { minor } => {
+                gpu(state, minor)?.uncorrectable_errors += 1;
+                state.events.push(Event { minor, xid: None, instance: None });
+            }
+            Self::Fail { function, code } => state.faults.calls.extend([(function, CallFault::Fail(code))]),
+            Self::Hang { function } => state.faults.calls.extend([(function, CallFault::Hang)]),
+            Self::Unload => state.faults.unloaded = true,
+            Self::Clear => {
+                state.faults = Faults::default();
+                state.gpus.iter_mut().for_each(|gpu| (gpu.uncorrectable_errors, gpu.needs_reset) = (0, false));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Action {
+    pub fn perform(self, state: &mut State) -> Result<()> {
+        match self {
+            Self::Show => state.gpus.iter().for_each(|gpu| println!("{}", describe(state, gpu))),
+            Self::Mig { minor, instances } => {
+                let mut new = Gpu { mig: true, mig_pending: true, instances: Vec::new(), ..gpu(state, minor)?.clone() };
+                for instance in instances {
+                    add(state, &mut new, &instance).with_context(|| format!("cannot make {instance}"))?;
+                }
+                *gpu(state, minor)? = new;
+            }
+            Self::Reboot | Self::Wipe => {
+                // Only before Hopper does the card store its mode.
+                let stored = matches!(self, Self::Reboot) && state.model.compute_capability.0 < 9;
+                for gpu in &mut state.gpus {
+                    let (Gpu { uuid, minor, pci, .. }, mig) = (gpu.clone(), stored && gpu.mig_pending);
+                    *gpu = Gpu { uuid, minor, pci, mig, mig_pending: mig, ..Gpu::default() };
+                }
+            }
+            Self::Use { uuid, pid, memory_mib, utilization } => {
+                let (minor, instance) = find(state, &uuid)?;
+                let processes = &mut gpu(state, minor)?.processes;
+                processes.retain(|process| process.pid != pid);
+                processes.push(Process { pid, memory_mib, utilization, instance });
+            }
+        }
+        Ok(())
+    }
+}
+
+fn add(state: &State, gpu: &mut Gpu, instance: &str) -> Result<()> {
+    let refused = |code| anyhow!("the GPU refuses it with code {code}");
+    let (name, start) = instance.split_once('@').context("write it like 3g.40gb@4")?;
+    let (computes, name) = name.split_once("c.").unwrap_or(("", name));
+    let profile = state.model.mig.iter().find(|it| it.name == name).context("the GPU has no such profile")?.id;
+    let id = gpu.add_instance(profile, start.parse()?).map_err(refused)?;
+    for slices in computes.split("c+") {
+        let slices = if slices.is_empty() { geometry(profile).map_err(refused)?.slices } else { slices.parse()? };
+        gpu.instance_mut(id).and_then(|instance| instance.add_compute(slices)).map_err(refused)?;
+    }
+    Ok(())
+}
+
+/// Only what differs from a new card follows the name.
+fn describe(state: &State, gpu: &Gpu) -> String {
+    let mut instances = Vec::from_iter(&gpu.instances);
+    instances.sort_by_key(|instance| instance.start);
+    let instances = instances.into_iter().map(|instance| {
+        let profile = state.model.mig.iter().find(|it| it.id == instance.profile).map_or("?", |it| &it.name);
+        format!(" {profile}@{}{}", instance.start, if instance.computes.is_empty() { "(empty)" } else { "" })
+    });
+    let words = [
+        gpu.mig.then(|| format!(" mig{}", String::from_iter(instances))),
+        (gpu.mig != gpu.mig_pending).then(|| " mode-change-pending".into()),
+        (gpu.compute_mode != 0).then(|| format!(" compute-mode={}", gpu.compute_mode)),
+        (gpu.time_slice != 0).then(|| format!(" time-slice={}", gpu.time_slice)),
+    ];
+    format!("gpu-{}{}", gpu.minor, String::from_iter(words.into_iter().flatten()))
+}

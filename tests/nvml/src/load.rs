@@ -1,0 +1,83 @@
+//! The calls about what a GPU is doing. Its power and temperature follow from its utilization.
+
+use std::ffi::{c_int, c_uint};
+
+use nvml_wrapper_sys::bindings as sys;
+
+use crate::{call::*, handle::Handle, state::Gpu};
+
+/// What the driver keeps of an H100's memory.
+const RESERVED: u64 = 480 << 20;
+const RESET: c_uint = 1;
+
+fn memory(state: &Machine, device: Handle) -> Outcome<sys::nvmlMemory_v2_t> {
+    let (gpu, within, total, reserved) = match device.compute(state) {
+        Ok((gpu, instance, _)) => (gpu, Some(instance.id), state.profile(instance.profile)?.memory_mib, 0),
+        Err(_) => (device.gpu(state)?, None, state.model.memory_mib.ok_or(NOT_SUPPORTED)?, RESERVED),
+    };
+    let users = gpu.running().filter(|process| within.is_none() || process.instance == within);
+    let (total, used) = (u64::from(total) << 20, users.map(|process| u64::from(process.memory_mib) << 20).sum());
+    Ok(sys::nvmlMemory_v2_t { version: 0, total, reserved, free: total.saturating_sub(reserved + used), used })
+}
+
+fn utilization(gpu: &Gpu) -> c_uint {
+    gpu.running().map(|process| process.utilization).sum::<c_uint>().min(100)
+}
+
+export! {
+    fn nvmlDeviceGetMemoryInfo(state, device: Handle, out: Out<sys::nvmlMemory_t>) {
+        let sys::nvmlMemory_v2_t { total, free, used, reserved, .. } = memory(state, device)?;
+        out.put(sys::nvmlMemory_t { total, free, used: used + reserved })
+    }
+
+    fn nvmlDeviceGetMemoryInfo_v2(state, device: Handle, out: Out<sys::nvmlMemory_v2_t>) {
+        out.put(sys::nvmlMemory_v2_t { version: out.version(2)?, ..memory(state, device)? })
+    }
+
+    fn nvmlDeviceGetUtilizationRates(state, device: Handle, out: Out<sys::nvmlUtilization_t>) {
+        let percent = utilization(Some(device.gpu(state)?).filter(|gpu| !gpu.mig).ok_or(NOT_SUPPORTED)?);
+        out.put(sys::nvmlUtilization_t { gpu: percent, memory: percent / 2 })
+    }
+
+    fn nvmlDeviceGetPowerUsage(state, device: Handle, milliwatts: Out<c_uint>) {
+        milliwatts.put(100_000 + 5000 * utilization(device.gpu(state)?))
+    }
+
+    fn nvmlDeviceGetTemperature(state, device: Handle, sensor: c_uint, celsius: Out<c_uint>) {
+        let gpu = device.gpu(state)?;
+        if sensor == 0 { celsius.put(30 + utilization(gpu) / 2) } else { Err(INVALID_ARGUMENT) }
+    }
+
+    fn nvmlDeviceGetTotalEccErrors(state, device: Handle, kind: c_uint, counter: c_uint, out: Out<u64>) {
+        let counts = [0, device.gpu(state)?.uncorrectable_errors];
+        out.put(*counts.get(kind as usize).filter(|_| counter < 2).ok_or(INVALID_ARGUMENT)?)
+    }
+
+    fn nvmlDeviceGetFieldValues(state, device: Handle, count: c_int, fields: Out<sys::nvmlFieldValue_t>) {
+        let gpu = device.gpu(state)?;
+        (0..usize::try_from(count).map_err(|_| INVALID_ARGUMENT)?).try_for_each(|index| {
+            let mut field = fields.at(index).get()?;
+            field.nvmlReturn = NOT_SUPPORTED;
+            if field.fieldId == sys::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION {
+                field.valueType = sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_INT;
+                field.value.uiVal = if gpu.needs_reset { RESET } else { 0 };
+                field.nvmlReturn = SUCCESS;
+            }
+            fields.at(index).put(field)
+        })
+    }
+
+    fn nvmlDeviceGetComputeRunningProcesses_v3(state, device: Handle, count: Out<c_uint>, out: Out<sys::nvmlProcessInfo_t>) {
+        let all = Vec::from_iter(device.gpu(state)?.running().map(|process| sys::nvmlProcessInfo_t {
+            pid: process.pid,
+            usedGpuMemory: u64::from(process.memory_mib) << 20,
+            gpuInstanceId: process.instance.unwrap_or(c_uint::MAX),
+            computeInstanceId: process.instance.map_or(c_uint::MAX, |_| 0),
+        }));
+        if (count.get()? as usize) < all.len() {
+            count.put(all.len().try_into().map_err(|_| UNKNOWN)?)?;
+            return Err(INSUFFICIENT_SIZE);
+        }
+        out.put_all(all, &count)
+    }
+}
