@@ -1,15 +1,18 @@
 //! `berth-controller`: watches in, the planner's decisions out.
 
 mod certificate;
+mod claims;
 mod digest;
 mod jobs;
+mod layouts;
 mod leader;
 mod queueing;
+mod selector;
 mod server;
 mod watch;
 mod work_queue;
 
-use std::{io::IsTerminal, net::SocketAddr, path::PathBuf, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use clap::{Parser, Subcommand};
@@ -19,9 +22,8 @@ use kube::{
 };
 use leader::Election;
 use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::EnvFilter;
 
-/// Queues jobs, and admits them in order within quota. RUST_LOG sets what it logs.
+/// Queues jobs, admits them in order within quota, and has idle GPUs laid out for the pods that wait. RUST_LOG sets what it logs.
 #[derive(Parser)]
 #[command(version, args_conflicts_with_subcommands = true)]
 struct Arguments {
@@ -58,8 +60,7 @@ async fn main() -> Result<()> {
     if let Some(Command::Crds) = arguments.command {
         return Ok(std::io::Write::write_all(&mut std::io::stdout(), crds()?.as_bytes())?);
     }
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info".into());
-    tracing_subscriber::fmt().with_env_filter(filter).with_ansi(std::io::stdout().is_terminal()).init();
+    berth_api::logging::start("info");
 
     let client = connect(arguments.kubeconfig).await?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -67,7 +68,7 @@ async fn main() -> Result<()> {
         tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () }
     };
     let work = async {
-        tokio::join!(queueing::run(client.clone()), jobs::run(client.clone()));
+        tokio::join!(queueing::run(client.clone()), jobs::run(client.clone()), layouts::run(client.clone()));
     };
 
     let Some((namespace, identity)) = arguments.namespace.zip(arguments.identity) else {

@@ -17,7 +17,7 @@ use axum::{
 };
 use axum_server::tls_rustls::RustlsConfig;
 
-use crate::{certificate::Keeper, jobs};
+use crate::{certificate::Keeper, claims, jobs};
 
 /// A review holds an object twice, and the API server takes objects of up to 3 MiB.
 const MAX_REVIEW: usize = 7 << 20;
@@ -35,8 +35,10 @@ pub async fn run(webhook: SocketAddr, health: SocketAddr, mut certificates: Keep
 
     let webhooks = async {
         let tls = RustlsConfig::from_config(certificates.next().await);
-        let routes =
-            Router::new().route("/mutate-batch-v1-job", post(jobs::review)).layer(DefaultBodyLimit::max(MAX_REVIEW));
+        let routes = Router::new()
+            .route("/mutate-batch-v1-job", post(jobs::review))
+            .route("/mutate-resource-v1", post(claims::review))
+            .layer(DefaultBodyLimit::max(MAX_REVIEW));
         let server = axum_server::from_tcp_rustls(webhook, tls.clone())?.serve(routes.into_make_service());
         ready.store(true, Ordering::Relaxed);
         let renewals = async {

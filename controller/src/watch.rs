@@ -4,7 +4,10 @@ use std::{collections::BTreeSet, fmt::Debug, mem};
 
 use berth_api::report::describe;
 use berth_planner::Key;
-use futures::{Stream, StreamExt, stream};
+use futures::{
+    Stream, StreamExt,
+    stream::{self, BoxStream},
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{
     Api, Client, Resource,
@@ -38,6 +41,25 @@ where
             event.inspect_err(|error| tracing::warn!(kind = %K::kind(&()), error = describe(error), "watch failed"));
         stream::iter(event.map(|event| tracker.changes(event)).unwrap_or_default())
     })
+}
+
+/// A change of one object, to be applied to a model; or `None` for the end of a watch's first list.
+pub type Update<M> = Option<Box<dyn FnOnce(&mut M) + Send>>;
+
+/// A watch whose type does not name its kind, so that several can be merged.
+pub fn updates<K, M: 'static>(
+    client: &Client,
+    config: Config,
+    apply: fn(&mut M, Key, Option<K>),
+) -> BoxStream<'static, Update<M>>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+{
+    let update = move |change| -> Update<M> {
+        let Change::Object(key, object) = change else { return None };
+        Some(Box::new(move |model| apply(model, key, object)))
+    };
+    watch(client, config).map(update).boxed()
 }
 
 #[derive(Default)]

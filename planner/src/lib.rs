@@ -14,6 +14,7 @@ mod amount;
 mod assignment;
 mod backlog;
 mod decision;
+pub mod layouts;
 mod matching;
 mod model;
 mod planner;

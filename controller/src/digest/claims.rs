@@ -1,10 +1,10 @@
 //! What DRA claims cost in quota.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use berth_api::names::{GPU_CLASS, GPU_DRIVER, GPU_RESOURCE};
 use berth_planner::{Amount, Key, PodSet};
-use k8s_openapi::api::resource::v1::{DeviceRequest, ResourceClaimSpec, ResourceSlice};
+use k8s_openapi::api::resource::v1::{Device, DeviceRequest, ResourceClaimSpec, ResourceSlice};
 
 /// The device class and count of each alternative of a request. No count means all of a node's devices.
 type Request = Vec<(String, Option<u64>)>;
@@ -22,8 +22,8 @@ pub enum Source {
 #[derive(Default)]
 pub struct Devices {
     requests: BTreeMap<Source, Vec<Request>>,
-    /// By slice: its pool, and its number of GPUs.
-    slices: BTreeMap<String, (String, u64)>,
+    /// By slice: its pool, and the GPUs that it has a part of.
+    slices: BTreeMap<String, (String, BTreeSet<String>)>,
     largest_pool: u64,
 }
 
@@ -38,14 +38,16 @@ impl Devices {
     }
 
     pub fn set_slice(&mut self, name: String, slice: Option<&ResourceSlice>) -> bool {
+        let card = |device: &Device| device.name.split('-').take(2).collect();
         let gpus = slice.filter(|slice| slice.spec.driver == GPU_DRIVER);
-        match gpus.map(|slice| (slice.spec.pool.name.clone(), slice.spec.devices.iter().flatten().count() as u64)) {
+        match gpus.map(|slice| (slice.spec.pool.name.clone(), slice.spec.devices.iter().flatten().map(card).collect()))
+        {
             Some(gpus) => self.slices.insert(name, gpus),
             None => self.slices.remove(&name),
         };
-        let mut pools = BTreeMap::<_, u64>::new();
-        self.slices.values().for_each(|(pool, gpus)| *pools.entry(pool).or_default() += gpus);
-        let largest = pools.into_values().max().unwrap_or(0);
+        let mut pools = BTreeMap::<_, BTreeSet<_>>::new();
+        self.slices.values().for_each(|(pool, gpus)| pools.entry(pool).or_default().extend(gpus));
+        let largest = pools.into_values().map(|gpus| gpus.len() as u64).max().unwrap_or(0);
         std::mem::replace(&mut self.largest_pool, largest) != largest
     }
 

@@ -1,6 +1,7 @@
 //! Turns Kubernetes objects into the little that the planner needs to know of them.
 
 mod claims;
+mod nodes;
 mod queues;
 mod requests;
 mod workloads;
@@ -9,7 +10,9 @@ use berth_api::quantity;
 use berth_planner::{Amount, Requirement, Test, Toleration};
 pub use claims::Devices;
 use k8s_openapi::api::core::v1 as core;
+pub use nodes::{allocatable, named_node, node_terms, taints};
 pub use queues::{cluster_queue, flavor, local_queue};
+pub use requests::of_pod as requests_of;
 pub use workloads::{SUBMITTED_ANNOTATION, WorkloadDigest};
 
 /// For what is given, not asked for: an amount too large to hold is as good as the largest.
@@ -39,7 +42,7 @@ fn equals((key, value): (&String, &String)) -> Requirement {
     Requirement { key: key.clone(), test: Test::In(vec![value.clone()]) }
 }
 
-fn toleration(toleration: &core::Toleration) -> Toleration {
+pub fn toleration(toleration: &core::Toleration) -> Toleration {
     let given = |field: &Option<String>| field.clone().filter(|text| !text.is_empty());
     let any_value = toleration.operator.as_deref() == Some("Exists");
     Toleration {

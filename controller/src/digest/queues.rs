@@ -3,19 +3,14 @@
 use std::collections::BTreeSet;
 
 use berth_api::kueue::{self, QueueingStrategy, StopPolicy};
-use berth_planner::{ClusterQueue, Flavor, LocalQueue, ResourceGroup, Resources, Taint};
+use berth_planner::{ClusterQueue, Flavor, LocalQueue, ResourceGroup, Resources};
 
 use super::{equals, requirement, saturating, toleration};
 
 pub fn flavor(spec: &kueue::ResourceFlavorSpec) -> Flavor {
-    let taints = spec.node_taints.iter().filter(|taint| taint.effect != "PreferNoSchedule").map(|taint| Taint {
-        key: taint.key.clone(),
-        value: taint.value.clone().unwrap_or_default(),
-        effect: taint.effect.clone(),
-    });
     Flavor {
         node_labels: spec.node_labels.clone(),
-        taints: taints.collect(),
+        taints: super::taints(&spec.node_taints),
         tolerations: spec.tolerations.iter().map(toleration).collect(),
     }
 }

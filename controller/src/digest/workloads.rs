@@ -6,11 +6,10 @@ use berth_api::{
     kueue::{self, conditions},
     quantity::MAX_MILLIS,
 };
-use berth_planner::{Admission, Amount, Assignment, Key, PodSet, Requirement, Slot, State, Version, Workload};
-use k8s_openapi::api::core::v1::PodSpec;
+use berth_planner::{Admission, Amount, Assignment, Key, PodSet, Slot, State, Version, Workload};
 use kube::ResourceExt;
 
-use super::{Devices, claims::Source, equals, requests, requirement, saturating, toleration};
+use super::{Devices, claims::Source, node_terms, requests, saturating, toleration};
 
 /// In Unix microseconds. Kubernetes' own timestamps cannot order what is made within one second.
 pub const SUBMITTED_ANNOTATION: &str = "berth.dev/submitted";
@@ -117,22 +116,6 @@ fn pod_set(spec: &kueue::PodSet, namespace: &str) -> Result<(PodSet, Vec<Source>
     Ok((pod_set, claims.collect()))
 }
 
-/// The node selector holds in every term of the required affinity.
-fn node_terms(pod: &PodSpec) -> Vec<Vec<Requirement>> {
-    let selector = || pod.node_selector.iter().flatten().map(equals);
-    let affinity = pod.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
-    let Some(required) = affinity.and_then(|node| node.required_during_scheduling_ignored_during_execution.as_ref())
-    else {
-        return vec![selector().collect()];
-    };
-    let terms = required.node_selector_terms.iter().map(|term| term.match_expressions.iter().flatten());
-    terms
-        .map(|term| {
-            term.map(|each| requirement(&each.key, &each.operator, each.values.as_ref())).chain(selector()).collect()
-        })
-        .collect()
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, from_value, json};
@@ -151,9 +134,11 @@ mod tests {
         let spec = from_value(json!({ "devices": { "requests": [request] } })).unwrap();
         devices.set_template(Key::new("team", "c"), Some(&spec));
         devices.set_claim(Key::new("team", "c"), Some(&spec));
-        for (name, pool, gpus) in [("a", "big", 5), ("b", "big", 3), ("c", "small", 6)] {
-            let spec =
-                json!({ "driver": "gpu.nvidia.com", "pool": { "name": pool }, "devices": vec![json!({}); gpus] });
+        for (name, pool, gpus) in [("a", "big", 0..5), ("b", "big", 4..8), ("c", "small", 0..6)] {
+            let parts = Vec::from_iter(
+                gpus.flat_map(|gpu| ["", "-shared"].map(|part| json!({ "name": format!("gpu-{gpu}{part}") }))),
+            );
+            let spec = json!({ "driver": "gpu.nvidia.com", "pool": { "name": pool }, "devices": parts });
             devices.set_slice(name.into(), Some(&from_value(json!({ "spec": spec })).unwrap()));
         }
         let containers = json!([{ "resources": { "limits": { "nvidia.com/gpu": 1 } } }]);

@@ -15,22 +15,16 @@ mod writer;
 
 use std::time::Duration;
 
-use futures::{StreamExt, stream::BoxStream};
+use futures::StreamExt;
 use kube::{Client, runtime::watcher::Config};
 use model::Model;
 use writer::{Target, Write};
 
-use crate::{
-    watch::{Change, watch},
-    work_queue::WorkQueue,
-};
+use crate::{watch::updates, work_queue::WorkQueue};
 
 /// How long a cosmetic write waits for a newer one to replace it.
 const MERGE_WINDOW: Duration = Duration::from_millis(250);
 const BATCH: usize = 1024;
-
-/// A change of one object, or `None` for the end of a watch's first list.
-type Update = Option<Box<dyn FnOnce(&mut Model) + Send>>;
 
 pub async fn run(client: Client) {
     let admissions = WorkQueue::<Target, Write>::new(Duration::ZERO);
@@ -38,14 +32,14 @@ pub async fn run(client: Client) {
     let write = |target, write| writer::write(&client, target, write);
 
     let watches = [
-        updates(&client, Model::namespace),
-        updates(&client, Model::flavor),
-        updates(&client, Model::cluster_queue),
-        updates(&client, Model::local_queue),
-        updates(&client, Model::workload),
-        updates(&client, Model::claim_template),
-        updates(&client, Model::claim),
-        updates(&client, Model::slice),
+        updates(&client, Config::default(), Model::namespace),
+        updates(&client, Config::default(), Model::flavor),
+        updates(&client, Config::default(), Model::cluster_queue),
+        updates(&client, Config::default(), Model::local_queue),
+        updates(&client, Config::default(), Model::workload),
+        updates(&client, Config::default(), Model::claim_template),
+        updates(&client, Config::default(), Model::claim),
+        updates(&client, Config::default(), Model::slice),
     ];
     let decide = async {
         let (mut model, mut unsynced) = (Model::default(), watches.len());
@@ -73,15 +67,4 @@ pub async fn run(client: Client) {
         }
     };
     tokio::join!(decide, admissions.run(16, write), reports.run(4, write));
-}
-
-fn updates<K>(client: &Client, apply: fn(&mut Model, berth_planner::Key, Option<K>)) -> BoxStream<'static, Update>
-where
-    K: kube::Resource<DynamicType = ()> + Clone + std::fmt::Debug + serde::de::DeserializeOwned + Send + 'static,
-{
-    let update = move |change| -> Update {
-        let Change::Object(key, object) = change else { return None };
-        Some(Box::new(move |model| apply(model, key, object)))
-    };
-    watch(client, Config::default()).map(update).boxed()
 }

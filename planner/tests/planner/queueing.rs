@@ -1,5 +1,4 @@
 //! The planner through its public interface: scenarios, then random histories under an independent audit.
-#![cfg(test)]
 
 use std::collections::BTreeMap;
 

@@ -1,0 +1,108 @@
+//! The webhook for claims, their templates and device classes.
+//!
+//! It refuses a bad config before any pod waits on it. It also gives a share's request for memory a selector that
+//! says the same, because a cluster without consumable capacity drops the request, and would give any slot.
+
+use axum::Json;
+use berth_api::{
+    gpu_config::Config,
+    names::{GPU_DRIVER, SHARE_CLASS},
+    quantity,
+};
+use kube::core::{
+    DynamicObject,
+    admission::{AdmissionRequest, AdmissionResponse, AdmissionReview, Operation},
+};
+use serde_json::{Value, json};
+
+/// Accepts a device with this many bytes, or more.
+pub fn at_least(bytes: u64) -> String {
+    let amount = quantity::format_bytes(bytes);
+    format!("device.capacity['{GPU_DRIVER}'].memory.compareTo(quantity('{amount}')) >= 0")
+}
+
+pub async fn review(Json(review): Json<AdmissionReview<DynamicObject>>) -> Json<AdmissionReview<DynamicObject>> {
+    let request: Result<AdmissionRequest<DynamicObject>, _> = review.try_into();
+    Json(request.map_or_else(AdmissionResponse::invalid, |request| respond(&request)).into_review())
+}
+
+fn respond(request: &AdmissionRequest<DynamicObject>) -> AdmissionResponse {
+    let response = AdmissionResponse::from(request);
+    let Some(object) = &request.object else { return response };
+    let kind = request.kind.kind.as_str();
+    let path = match kind {
+        "ResourceClaim" => "/spec/devices",
+        "ResourceClaimTemplate" => "/spec/spec/devices",
+        _ => "/spec",
+    };
+    let old = request.old_object.as_ref().filter(|_| request.operation == Operation::Update);
+    let part = |object: &DynamicObject| object.data.pointer(path).cloned().unwrap_or_default();
+    match judge(path, &part(object), old.map(part).as_ref()) {
+        Err(why) => response.deny(format!(
+            "{kind} {}: {why}",
+            object.metadata.name.as_ref().or(object.metadata.generate_name.as_ref()).map_or("", |it| it)
+        )),
+        Ok(patch) => {
+            let patch = serde_json::from_value(patch.into()).expect("this is a JSON patch");
+            response.with_patch(patch).unwrap_or_else(AdmissionResponse::invalid)
+        }
+    }
+}
+
+/// Returns the operations of a JSON patch. What was let in once is never refused or changed later, or its finalizers
+/// could not be removed.
+fn judge(path: &str, new: &Value, old: Option<&Value>) -> Result<Vec<Value>, String> {
+    let each = |list: &Value| list.as_array().cloned().unwrap_or_default().into_iter().enumerate();
+    for (index, config) in each(&new["config"]).filter(|_| old.is_none_or(|old| old["config"] != new["config"])) {
+        if config["opaque"]["driver"] == GPU_DRIVER {
+            let field = format!("{}.config[{index}].opaque.parameters", path[1..].replace('/', "."));
+            Config::parse(&config["opaque"]["parameters"]).map_err(|why| format!("{field}: {why}"))?;
+        }
+    }
+    let mut patch = Vec::new();
+    for (index, request) in each(&new["requests"]) {
+        let listed =
+            each(&request["firstAvailable"]).map(|(at, it)| (format!("/requests/{index}/firstAvailable/{at}"), it));
+        for (place, request) in listed.chain([(format!("/requests/{index}/exactly"), request["exactly"].clone())]) {
+            let memory = request["capacity"]["requests"]["memory"].as_str().and_then(|text| quantity::bytes(text).ok());
+            let Some(memory) = memory.filter(|_| request["deviceClassName"] == SHARE_CLASS) else { continue };
+            let selector = json!({ "cel": { "expression": at_least(memory) } });
+            let has_it = |request: &Value| each(&request["selectors"]).any(|(_, it)| it == selector);
+            if !has_it(&request) && old.is_none_or(|old| old.pointer(&place).is_some_and(has_it)) {
+                let selectors = Vec::from_iter(each(&request["selectors"]).map(|(_, it)| it).chain([selector.clone()]));
+                patch.push(json!({ "op": "add", "path": format!("{path}{place}/selectors"), "value": selectors }));
+            }
+        }
+    }
+    Ok(patch)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_config_is_refused_once_and_another_drivers_never() {
+        let with = |driver| json!({ "config": [{ "opaque": { "driver": driver, "parameters": { "kind": "Gpu" } } }] });
+        let error = judge("/spec/devices", &with(GPU_DRIVER), None).unwrap_err();
+        assert!(error.starts_with("spec.devices.config[0].opaque.parameters: kind: unknown variant `Gpu`"), "{error}");
+        assert_eq!(judge("/spec", &with(GPU_DRIVER), Some(&with(GPU_DRIVER))), Ok(Vec::new()));
+        assert_eq!(judge("/spec", &with("other"), None), Ok(Vec::new()));
+    }
+
+    #[test]
+    fn a_share_gets_its_selector_once_and_again_when_its_manifest_is_applied_again() {
+        let share = json!({ "deviceClassName": SHARE_CLASS, "capacity": { "requests": { "memory": "20Gi" } } });
+        let written = json!({ "requests": [{ "exactly": share }, { "firstAvailable": [{}, share] }] });
+        let admitted = |new: &Value, old| {
+            let (mut object, patch) = (json!({ "spec": new }), judge("/spec", new, old).unwrap());
+            json_patch::patch(&mut object, &serde_json::from_value::<json_patch::Patch>(patch.into()).unwrap())
+                .unwrap();
+            object["spec"].take()
+        };
+        let stored = admitted(&written, None);
+        assert_eq!(stored.to_string().matches("quantity('20Gi')").count(), 2);
+        assert_eq!((admitted(&stored, None), admitted(&written, Some(&stored))), (stored.clone(), stored.clone()));
+        assert_eq!(admitted(&written, Some(&written)), written);
+    }
+}

@@ -1,0 +1,43 @@
+//! Nodes, and which of them a pod may run on.
+
+use berth_planner::{Requirement, Resources, Taint};
+use k8s_openapi::api::core::v1::{self as core, NodeSelectorTerm, PodSpec};
+
+use super::{equals, requirement, saturating};
+
+pub fn allocatable(node: &core::Node) -> Resources {
+    let all = node.status.iter().flat_map(|status| &status.allocatable).flatten();
+    all.filter_map(|(resource, amount)| Some((resource.clone(), saturating(&amount.0).ok()?))).collect()
+}
+
+/// Those that keep a pod away.
+pub fn taints<'a>(taints: impl IntoIterator<Item = &'a core::Taint>) -> Vec<Taint> {
+    let digest = |it: &core::Taint| Taint {
+        key: it.key.clone(),
+        value: it.value.clone().unwrap_or_default(),
+        effect: it.effect.clone(),
+    };
+    taints.into_iter().filter(|taint| taint.effect != "PreferNoSchedule").map(digest).collect()
+}
+
+fn required_terms(pod: &PodSpec) -> Option<&[NodeSelectorTerm]> {
+    let affinity = pod.affinity.as_ref()?.node_affinity.as_ref()?;
+    Some(&affinity.required_during_scheduling_ignored_during_execution.as_ref()?.node_selector_terms)
+}
+
+/// The node selector holds in every term of the required affinity.
+pub fn node_terms(pod: &PodSpec) -> Vec<Vec<Requirement>> {
+    let selector = || pod.node_selector.iter().flatten().map(equals);
+    let Some(terms) = required_terms(pod) else { return vec![selector().collect()] };
+    let of_term = |term: &NodeSelectorTerm| {
+        let expressions = term.match_expressions.iter().flatten();
+        expressions.map(|each| requirement(&each.key, &each.operator, each.values.as_ref())).chain(selector()).collect()
+    };
+    terms.iter().map(of_term).collect()
+}
+
+/// The one node that its affinity names, as that of a DaemonSet's pod does.
+pub fn named_node(pod: &PodSpec) -> Option<String> {
+    let [term] = required_terms(pod)? else { return None };
+    term.match_fields.iter().flatten().find(|field| field.operator == "In")?.values.as_ref()?.first().cloned()
+}

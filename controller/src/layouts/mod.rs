@@ -1,0 +1,92 @@
+//! Has idle accelerators change layout for the pods that wait.
+//!
+//! ```text
+//! Nodes, pods, claims, classes ──► Cluster (digests) ──► planner::layouts ──► the Node's annotation ──► the agent
+//! ```
+//!
+//! A request is written onto the version of the Node that it was decided for. One that comes too late is dropped, and
+//! is decided afresh.
+
+mod cluster;
+mod needs;
+mod selectors;
+
+use std::time::Duration;
+
+use berth_api::{
+    names::REQUESTS_ANNOTATION,
+    report::{describe, refusal},
+};
+use berth_planner::layouts::{Layouts, Requests};
+use cluster::Cluster;
+use futures::{StreamExt, stream};
+use k8s_openapi::api::core::v1::Node;
+use kube::{
+    Api, Client,
+    api::{Patch, PatchParams},
+    runtime::watcher::Config,
+};
+use serde_json::json;
+use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
+
+use crate::watch::updates;
+
+/// Between passes, while a pod waits or a request stands.
+const PASS: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(10);
+/// For the CEL library, which recurses.
+const STACK: usize = 64 << 20;
+
+pub async fn run(client: Client) {
+    let all = Config::default;
+    let watches = [
+        updates(&client, all(), Cluster::node),
+        updates(&client, all().fields("status.phase!=Succeeded,status.phase!=Failed"), Cluster::pod),
+        updates(&client, all(), Cluster::claim),
+        updates(&client, all(), Cluster::class),
+    ];
+    let (mut unsynced, mut changes) = (watches.len(), stream::select_all(watches));
+    let (mut cluster, mut layouts, start) = (Cluster::default(), Layouts::default(), Instant::now());
+    let mut passes = interval(PASS);
+    passes.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            Some(update) = changes.next() => match update {
+                Some(apply) => apply(&mut cluster),
+                None => unsynced -= 1,
+            },
+            _ = passes.tick(), if unsynced == 0 => {
+                if !cluster.has_work() {
+                    continue;
+                }
+                // On a thread of its own, so that the queues do not wait for it.
+                let (sender, receiver) = tokio::sync::oneshot::channel();
+                let pass = move || {
+                    let decided = cluster.decide(&mut layouts, start.elapsed());
+                    sender.send((cluster, layouts, decided)).is_ok()
+                };
+                std::thread::Builder::new().stack_size(STACK).spawn(pass).expect("a thread can be started");
+                let decided;
+                (cluster, layouts, decided) = receiver.await.expect("a pass does not panic");
+                stream::iter(decided).for_each_concurrent(16, |(node, version, requests)| write(&client, node, version, requests)).await;
+                // The watches get their turn, however long that took.
+                passes.reset();
+            }
+        }
+    }
+}
+
+async fn write(client: &Client, node: String, version: String, requests: Requests) {
+    let text = Some(json!(requests).to_string()).filter(|_| !requests.is_empty());
+    let patch = Patch::Merge(
+        json!({ "metadata": { "resourceVersion": version, "annotations": { REQUESTS_ANNOTATION: text } } }),
+    );
+    match timeout(PATIENCE, Api::<Node>::all(client.clone()).patch_metadata(&node, &PatchParams::default(), &patch))
+        .await
+    {
+        Ok(Ok(_)) => tracing::info!(node, cards = requests.len(), "requested layouts"),
+        Ok(Err(error)) if matches!(refusal(&error), Some(404 | 409)) => {}
+        Ok(Err(error)) => tracing::warn!(node, error = describe(&error), "cannot request layouts"),
+        Err(_) => tracing::warn!(node, "the API server did not answer a request for layouts"),
+    }
+}

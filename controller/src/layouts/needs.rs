@@ -1,0 +1,101 @@
+//! What a waiting pod needs of accelerators, from its limits and its claims.
+
+use std::collections::BTreeMap;
+
+use berth_api::{
+    names::{GPU_DRIVER, TPU_DRIVER},
+    quantity,
+};
+use berth_layout::{GPU_RESOURCE, MIG_RESOURCE, TPU_RESOURCE};
+use berth_planner::{
+    Amount,
+    layouts::{Ask, Group, Need, Pod},
+};
+use k8s_openapi::api::resource::v1::{DeviceClaim, DeviceRequest, DeviceSelector, DeviceSubRequest};
+
+use super::{
+    cluster::{Claim, Class},
+    selectors::Pass,
+};
+
+/// The attributes that the devices of one card, and no others, have in common.
+const OF_ONE_CARD: [&str; 2] = ["gpu.nvidia.com/parentUUID", "resource.kubernetes.io/pciBusID"];
+
+pub fn is_accelerator(resource: &str) -> bool {
+    resource.starts_with(GPU_RESOURCE) || resource.starts_with(MIG_RESOURCE) || resource == TPU_RESOURCE
+}
+
+pub fn count(amount: Amount) -> u32 {
+    (amount.0 / 1000).try_into().unwrap_or(u32::MAX)
+}
+
+pub fn expressions(selectors: &Option<Vec<DeviceSelector>>) -> impl Iterator<Item = String> {
+    selectors.iter().flatten().filter_map(|selector| Some(selector.cel.as_ref()?.expression.clone()))
+}
+
+/// `claims` says of each whether this pod is the first to want it. `None` for a pod that needs no accelerator.
+pub fn of(pod: &Pod, claims: &[(&Claim, bool)], classes: &BTreeMap<String, Class>, pass: &mut Pass<'_>) -> Option<Pod> {
+    let mut pod = pod.clone();
+    for (resource, amount) in pod.requests.extract_if(.., |resource, _| is_accelerator(resource)) {
+        let class = classes.values().find(|class| class.resource.as_ref() == Some(&resource));
+        let selector = class.map(|class| pass.selector(class.selectors.clone()));
+        let ask = Ask { count: Some(count(amount)), limit: Some(resource), selector, memory: None };
+        pod.needs.push(Need { alternatives: vec![ask], group: None });
+    }
+    for (claim, is_first) in claims {
+        match claim {
+            Claim::Allocated(devices) => pod.node = devices.first().map(|(node, ..)| node.clone()).or(pod.node),
+            Claim::Pending(claim) if *is_first => {
+                let first_group = pod.needs.len() * MAX_CONSTRAINTS;
+                for request in claim.requests.iter().flatten() {
+                    let alternatives = Vec::from_iter(alternatives(request).filter_map(|it| ask(&it, classes, pass)));
+                    let group = group(claim, &request.name, first_group);
+                    pod.needs.extend((!alternatives.is_empty()).then_some(Need { alternatives, group }));
+                }
+            }
+            Claim::Pending(_) => {}
+        }
+    }
+    (!pod.needs.is_empty()).then_some(pod)
+}
+
+/// In one claim, by the API's rule.
+const MAX_CONSTRAINTS: usize = 32;
+
+fn group(claim: &DeviceClaim, request: &str, first: usize) -> Option<Group> {
+    let is_of_one_card =
+        |attribute: &Option<String>| attribute.as_deref().is_some_and(|name| OF_ONE_CARD.contains(&name));
+    (first..).zip(claim.constraints.iter().flatten()).find_map(|(id, constraint)| {
+        let named = constraint.requests.as_deref().unwrap_or_default();
+        (named.is_empty() || named.iter().any(|name| name.split('/').next() == Some(request))).then_some(())?;
+        let together = is_of_one_card(&constraint.match_attribute).then_some(Group::Together(id));
+        together.or(is_of_one_card(&constraint.distinct_attribute).then_some(Group::Apart(id)))
+    })
+}
+
+/// Admin access takes nothing.
+fn alternatives(request: &DeviceRequest) -> impl Iterator<Item = DeviceSubRequest> {
+    let exact =
+        request.exactly.clone().filter(|exact| exact.admin_access != Some(true)).map(|exact| DeviceSubRequest {
+            device_class_name: exact.device_class_name,
+            selectors: exact.selectors,
+            allocation_mode: exact.allocation_mode,
+            count: exact.count,
+            capacity: exact.capacity,
+            ..DeviceSubRequest::default()
+        });
+    exact.into_iter().chain(request.first_available.clone().into_iter().flatten())
+}
+
+/// `None` for a request whose selectors name neither of the accelerators' drivers.
+fn ask(request: &DeviceSubRequest, classes: &BTreeMap<String, Class>, pass: &mut Pass<'_>) -> Option<Ask> {
+    let mut all = classes.get(&request.device_class_name)?.selectors.clone();
+    all.extend(expressions(&request.selectors));
+    all.iter().any(|it| it.contains(GPU_DRIVER) || it.contains(TPU_DRIVER)).then_some(())?;
+    let memory = request.capacity.as_ref().and_then(|capacity| capacity.requests.as_ref()?.get("memory"));
+    let memory = memory.and_then(|memory| quantity::bytes(&memory.0).ok());
+    all.extend(memory.map(crate::claims::at_least));
+    let count = (request.allocation_mode.as_deref() != Some("All"))
+        .then(|| request.count.unwrap_or(1).try_into().unwrap_or(u32::MAX));
+    Some(Ask { count, limit: None, selector: Some(pass.selector(all)), memory })
+}

@@ -1,0 +1,187 @@
+//! Evaluates the CEL selectors of DRA, as the scheduler does.
+
+use std::{
+    collections::HashMap,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
+
+use k8s_openapi::api::resource::v1::{Device, DeviceAttribute};
+use kube_cel::{
+    KubeCelExt,
+    cel::{Context, Program, Value},
+};
+
+/// The parser recurses, and a thread's stack is small. No selector that people write comes near.
+const MAX_NESTING: usize = 24;
+const MAX_OPERATORS: usize = 256;
+
+pub struct Selector {
+    program: Program,
+    /// Its string literals, any of which may be used as a domain.
+    literals: Vec<String>,
+}
+
+pub struct Evaluator {
+    context: Context<'static>,
+    semver: Program,
+    quantity: Program,
+}
+
+impl Selector {
+    pub fn compile(expression: &str) -> Result<Self, String> {
+        let (source, literals) = prepare(expression)?;
+        let compiled = catch_unwind(|| Program::compile(&source)).map_err(|_| "it cannot be parsed")?;
+        Ok(Self { program: compiled.map_err(|error| error.to_string())?, literals })
+    }
+}
+
+impl Default for Evaluator {
+    fn default() -> Self {
+        let [semver, quantity] = ["semver(it)", "quantity(it)"].map(|it| Program::compile(it).expect("this is CEL"));
+        Self { context: Context::default().with_all(), semver, quantity }
+    }
+}
+
+impl Evaluator {
+    /// A selector that fails accepts nothing.
+    pub fn accepts(&self, selector: &Selector, driver: &str, device: &Device) -> bool {
+        let attributes = device.attributes.iter().flatten().filter_map(|(name, it)| Some((name, self.attribute(it)?)));
+        let capacity = device.capacity.iter().flatten();
+        let capacity = capacity.filter_map(|(name, it)| Some((name, self.convert(&self.quantity, &it.value.0)?)));
+        let device = HashMap::from([
+            ("driver", driver.into()),
+            ("allowMultipleAllocations", Value::Bool(device.allow_multiple_allocations == Some(true))),
+            ("attributes", by_domain(selector, driver, attributes)),
+            ("capacity", by_domain(selector, driver, capacity)),
+        ]);
+        self.run(&selector.program, "device", device.into()) == Some(Value::Bool(true))
+    }
+
+    fn attribute(&self, attribute: &DeviceAttribute) -> Option<Value> {
+        let version = || self.convert(&self.semver, attribute.version.as_ref()?);
+        let plain = attribute.string.clone().map(Value::from).or(attribute.int.map(Value::Int));
+        plain.or(attribute.bool.map(Value::Bool)).or_else(version)
+    }
+
+    fn convert(&self, conversion: &Program, text: &str) -> Option<Value> {
+        self.run(conversion, "it", text.into())
+    }
+
+    fn run(&self, program: &Program, name: &str, value: Value) -> Option<Value> {
+        let mut scope = self.context.new_inner_scope();
+        scope.add_variable_from_value(name, value);
+        catch_unwind(AssertUnwindSafe(|| program.execute(&scope).ok())).ok()?
+    }
+}
+
+/// A name without a domain is in the driver's, and a domain that the device lacks is empty.
+fn by_domain<'a>(selector: &Selector, driver: &str, values: impl Iterator<Item = (&'a String, Value)>) -> Value {
+    let mut domains: HashMap<_, HashMap<_, _>> =
+        selector.literals.iter().map(|it| (it.clone(), HashMap::new())).collect();
+    for (name, value) in values {
+        let (domain, name) = name.split_once('/').unwrap_or((driver, name));
+        domains.entry(domain.to_owned()).or_default().insert(name.to_owned(), value);
+    }
+    domains.into()
+}
+
+/// Collects the literals, and rewrites `cel.bind(x, value, body)`, which the library lacks, as
+/// `([value].map(x, body)[0])`.
+fn prepare(expression: &str) -> Result<(String, Vec<String>), String> {
+    /// Within a bracket: for a bind, where its variable starts and then the variable.
+    enum Open {
+        Other,
+        Variable(usize),
+        Value(String),
+        Body,
+    }
+    let (mut source, mut literals, mut open, mut operators) = (String::new(), Vec::new(), Vec::new(), 0);
+    let mut characters = expression.chars();
+    while let Some(character) = characters.next() {
+        operators += usize::from("&|!?+-*/%<>=.[".contains(character));
+        match (character, open.last_mut()) {
+            ('/', _) if characters.as_str().starts_with('/') => {
+                source.extend(characters.find(|it| *it == '\n'));
+            }
+            ('"' | '\'', _) => {
+                let mut escaped = false;
+                let goes_on =
+                    |it: &char| std::mem::replace(&mut escaped, false) || (escaped = *it == '\\', *it != character).1;
+                let literal = String::from_iter(characters.by_ref().take_while(goes_on));
+                source += &format!("{character}{literal}{character}");
+                literals.push(literal);
+            }
+            ('(', _) if let Some(before) = source.trim_end().strip_suffix("cel.bind") => {
+                source = format!("{before}([");
+                open.push(Open::Variable(source.len()));
+            }
+            (',', Some(bind @ Open::Variable(_))) => {
+                let Open::Variable(start) = *bind else { continue };
+                *bind = Open::Value(source.split_off(start));
+            }
+            (',', Some(bind @ Open::Value(_))) => {
+                let Open::Value(variable) = std::mem::replace(bind, Open::Body) else { continue };
+                source += &format!("].map({variable},");
+            }
+            (')', Some(Open::Body)) => source += open.pop().map_or("", |_| ")[0])"),
+            _ => {
+                match character {
+                    '(' | '[' | '{' => open.push(Open::Other),
+                    ')' | ']' | '}' => drop(open.pop()),
+                    _ => {}
+                }
+                source.push(character);
+            }
+        }
+        if open.len() > MAX_NESTING || operators > MAX_OPERATORS {
+            return Err(format!("it has over {MAX_NESTING} levels of brackets, or over {MAX_OPERATORS} operators"));
+        }
+    }
+    Ok((source, literals))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn accepts(expression: &str) -> Result<bool, String> {
+        let attributes = json!({
+            "profile": { "string": "1g.10gb" },
+            "productName": { "string": "NVIDIA H100" },
+            "driverVersion": { "version": "570.172.8" },
+            "berth.dev/rail": { "int": 3 },
+        });
+        let device = json!({ "name": "d", "attributes": attributes, "capacity": { "memory": { "value": "9984Mi" } } });
+        let expression = expression.replace("ATTRIBUTES", "device.attributes['gpu.nvidia.com']");
+        Ok(Evaluator::default().accepts(
+            &Selector::compile(&expression)?,
+            "gpu.nvidia.com",
+            &serde_json::from_value(device).unwrap(),
+        ))
+    }
+
+    #[test]
+    fn selectors_read_as_the_schedulers_do() {
+        for expression in [
+            "device.driver == 'gpu.nvidia.com' && ATTRIBUTES.profile in ['1g.10gb', \"it's (\"]",
+            "ATTRIBUTES.productName.lowerAscii().matches('^.*h100.*$') // don't (",
+            "device.capacity['gpu.nvidia.com'].memory.compareTo(quantity('9Gi')) >= 0",
+            "ATTRIBUTES.driverVersion.isGreaterThan(semver('550.0.0'))",
+            "device.attributes['berth.dev'].rail == 3 && !('x' in device.attributes['absent.io'])",
+            "cel.bind(gpu, ATTRIBUTES, cel.bind(all, [1, 2], gpu.profile != 'a\\',' && all.size() == 2))",
+        ] {
+            assert_eq!(accepts(expression), Ok(true), "{expression}");
+            assert_eq!(accepts(&format!("!({expression}\n)")), Ok(false), "{expression}");
+        }
+        assert_eq!((accepts("ATTRIBUTES.uuid == 'x'"), accepts("ATTRIBUTES.uuid != 'x'")), (Ok(false), Ok(false)));
+    }
+
+    #[test]
+    fn what_could_overflow_the_stack_is_refused() {
+        assert!(accepts(&format!("{}true{}", "(".repeat(5000), ")".repeat(5000))).unwrap_err().contains("levels"));
+        assert!(accepts(&format!("{}1 > 0", "1 + ".repeat(2000))).unwrap_err().contains("operators"));
+        assert!(accepts("cel.bind(").is_err());
+    }
+}

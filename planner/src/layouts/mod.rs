@@ -1,0 +1,237 @@
+//! Chooses layouts for idle accelerators, so that the pods which the scheduler cannot place will fit.
+//!
+//! Each pass goes through the waiting pods in order. A pod is promised devices where there are some, and
+//! otherwise on the fullest node that can make some. Nothing that is promised or in use is changed for a later one. So a layout stays until its pod has
+//! run. The scheduler may have reasons that are not known here; a pod that is left waiting beside what it was
+//! promised gives that up, and tries elsewhere.
+
+mod menu;
+mod plan;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use berth_layout::{Freedom, Layout, Model, Offer, Part};
+use menu::Menus;
+use plan::Plan;
+
+use crate::{Key, Labels, Requirement, Resources, Taint, Toleration};
+
+/// A card that was in use this recently may be about to be again, by a pod or a claim that is not yet in sight.
+const COOLING: Duration = Duration::from_secs(3);
+/// A card that has been idle for this long goes back to its usual layout.
+const RETURN: Duration = Duration::from_secs(120);
+/// How long the scheduler is given to use room: where a layout was changed for the pod, and where none was.
+const PATIENCE_AFTER_CHANGE: Duration = Duration::from_secs(40);
+const PATIENCE: Duration = Duration::from_secs(12);
+/// A node that did not take a pod is passed over for this long, and then for twice as long, up to 16 times.
+const REST: Duration = Duration::from_secs(60);
+/// One pod has layouts changed on no more than so many nodes at a time.
+const MAX_TRIES: usize = 3;
+/// Later pods wait for a later pass.
+const MAX_PROMISES: usize = 256;
+
+pub struct Node {
+    pub name: String,
+    pub labels: Labels,
+    pub taints: Vec<Taint>,
+    /// What its pods leave of all but accelerators.
+    pub free: Resources,
+    /// What its pods have by limit, whether or not the cards show it yet.
+    pub limits: BTreeMap<String, u32>,
+    /// The usual number of shares of a card, and whether shares can be of any size.
+    pub slots: u32,
+    pub pools: bool,
+    pub cards: Vec<Card>,
+}
+
+#[derive(Clone)]
+pub struct Card {
+    pub name: String,
+    pub model: Arc<Model>,
+    pub in_force: Layout,
+    /// What the agent has, or is on its way to.
+    pub wanted: Layout,
+    pub requested: Option<Layout>,
+    /// Absent where its layout is not the planner's to choose.
+    pub freedom: Option<Freedom>,
+    pub healthy: bool,
+    pub taken: Vec<Taken>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Taken {
+    pub offer: Offer,
+    /// Of a pool, in bytes.
+    pub memory: u64,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Pod {
+    pub key: Key,
+    /// It may run on a node that meets all of any one of these.
+    pub node_terms: Vec<Vec<Requirement>>,
+    pub tolerations: Vec<Toleration>,
+    /// Where one of its claims is allocated already.
+    pub node: Option<String>,
+    /// All but accelerators.
+    pub requests: Resources,
+    pub needs: Vec<Need>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Need {
+    /// The first that can be had will do.
+    pub alternatives: Vec<Ask>,
+    pub group: Option<Group>,
+}
+
+/// Needs in one group must all be on one card, or each device on its own.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Group {
+    Together(usize),
+    Apart(usize),
+}
+
+/// With both a `limit` and a `selector`, it is a limit that DRA serves wherever no device plugin does.
+#[derive(Clone, Default, PartialEq)]
+pub struct Ask {
+    /// Absent for all that match.
+    pub count: Option<u32>,
+    pub limit: Option<String>,
+    /// Means something only to [`Selectors`].
+    pub selector: Option<usize>,
+    /// Of each device, in bytes.
+    pub memory: Option<u64>,
+}
+
+pub trait Selectors {
+    /// Whether a request would accept that part of the `card`th card of the `node`th node.
+    fn accepts(&mut self, selector: usize, node: usize, card: usize, part: Part) -> bool;
+}
+
+/// By the card's name.
+pub type Requests = BTreeMap<String, Layout>;
+
+#[derive(Default)]
+pub struct Layouts {
+    menus: Menus,
+    /// When each card was last in use or promised, by node and name.
+    busy: BTreeMap<(String, String), Duration>,
+    /// By pod, then by node.
+    tries: BTreeMap<Key, BTreeMap<String, Try>>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Try {
+    /// Since when the pod has had room there, and whether in layouts that are in force.
+    room: Option<(Duration, bool)>,
+    changed: bool,
+    refusals: u32,
+    rest_until: Duration,
+}
+
+impl Layouts {
+    /// `pods` are those that wait, most urgent first. Returns all the requests of each node where they change.
+    pub fn decide(
+        &mut self,
+        nodes: &[Node],
+        pods: &[Pod],
+        selectors: &mut impl Selectors,
+        now: Duration,
+    ) -> Vec<(String, Requests)> {
+        self.menus.retain(nodes);
+        let is_cool = |node: &Node, card: &Card| {
+            self.busy.get(&(node.name.clone(), card.name.clone())).is_none_or(|last| now >= *last + COOLING)
+        };
+        let mut plans = Vec::from_iter(
+            nodes
+                .iter()
+                .enumerate()
+                .map(|(index, node)| Plan::new(index, node, &mut self.menus, |card| is_cool(node, card))),
+        );
+        let (mut earlier, mut hopeless) = (std::mem::take(&mut self.tries), None::<&Pod>);
+        for pod in pods {
+            let mut tries = earlier.remove(&pod.key).unwrap_or_default();
+            // A job's pods are alike, and come together.
+            let is_hopeless = hopeless.is_some_and(|other| Pod { key: pod.key.clone(), ..other.clone() } == *pod);
+            if !is_hopeless
+                && self.tries.len() < MAX_PROMISES
+                && !promise(&mut plans, pod, &mut tries, selectors, now)
+                && tries.is_empty()
+            {
+                hopeless = Some(pod);
+            }
+            if !tries.is_empty() {
+                self.tries.insert(pod.key.clone(), tries);
+            }
+        }
+
+        let (mut busy, mut changes) = (BTreeMap::new(), Vec::new());
+        for (node, plan) in nodes.iter().zip(&plans) {
+            let mut requests = Requests::new();
+            for (card, (is_busy, request)) in node.cards.iter().zip(plan.outcome()) {
+                let key = (node.name.clone(), card.name.clone());
+                let known = self.busy.get(&key).copied().or(request.as_ref().map(|_| now));
+                let Some(last) = Some(now).filter(|_| is_busy).or(known) else { continue };
+                requests.extend(request.filter(|_| now < last + RETURN).map(|layout| (card.name.clone(), layout)));
+                busy.insert(key, last);
+            }
+            if node.cards.iter().any(|card| card.requested.as_ref() != requests.get(&card.name)) {
+                changes.push((node.name.clone(), requests));
+            }
+        }
+        self.busy = busy;
+        changes
+    }
+}
+
+/// Returns whether a node was found.
+fn promise<'a>(
+    plans: &mut [Plan<'a>],
+    pod: &Pod,
+    tries: &mut BTreeMap<String, Try>,
+    selectors: &mut impl Selectors,
+    now: Duration,
+) -> bool {
+    let is_open = |plan: &Plan<'_>, tries: &BTreeMap<String, Try>| {
+        tries.get(&plan.node.name).is_none_or(|it| now >= it.rest_until)
+    };
+    // The fullest first, so that whole nodes stay free.
+    let mut order = Vec::from_iter((0..plans.len()).filter(|index| is_open(&plans[*index], tries)));
+    order.sort_by_cached_key(|index| plans[*index].idle_cards());
+
+    // Every node that has room is timed at once, since the scheduler is refusing them all.
+    let mut found = None;
+    for index in &order {
+        let name = &plans[*index].node.name;
+        match plans[*index].with(pod, selectors, false) {
+            Some(plan) if tries.entry(name.clone()).or_default().has_room(plan.is_in_force(), now) => {
+                found = found.or(Some((*index, plan)))
+            }
+            _ => tries.get_mut(name).into_iter().for_each(|earlier| earlier.room = None),
+        }
+    }
+    if found.is_none() && tries.values().filter(|it| it.changed && now < it.rest_until).count() < MAX_TRIES {
+        let mut open = order.into_iter().filter(|index| is_open(&plans[*index], tries));
+        found = open.find_map(|index| Some((index, plans[index].with(pod, selectors, true)?)));
+        found.iter().for_each(|(_, plan)| tries.entry(plan.node.name.clone()).or_default().changed = true);
+    }
+    found.map(|(index, plan)| plans[index] = plan).is_some()
+}
+
+impl Try {
+    /// Notes that the pod has room on the node. Returns `false` if it has had it for too long.
+    fn has_room(&mut self, in_force: bool, now: Duration) -> bool {
+        let (since, _) = *self.room.insert(self.room.filter(|(_, was)| *was == in_force).unwrap_or((now, in_force)));
+        if now < since + if self.changed || !in_force { PATIENCE_AFTER_CHANGE } else { PATIENCE } {
+            return true;
+        }
+        *self = Self {
+            room: None,
+            refusals: self.refusals + 1,
+            rest_until: now + REST * (1 << self.refusals.min(4)),
+            ..*self
+        };
+        false
+    }
+}

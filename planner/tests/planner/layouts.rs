@@ -1,0 +1,261 @@
+//! The choice of layouts, against a model of agents and a scheduler that act at once.
+
+use std::{sync::Arc, time::Duration};
+
+use berth_layout::{Cut, Freedom, Layout, Model, Offer, Part};
+use berth_planner::{Amount, Key, layouts::*};
+use proptest::prelude::*;
+
+const WHOLE: usize = 100;
+const SHARE: usize = 101;
+const LARGE_SHARE: usize = 102;
+/// Any other selector is a MIG profile's id.
+const G1: usize = 19;
+const G2: usize = 14;
+const G3: usize = 9;
+const G4: usize = 5;
+
+struct ByNumber;
+
+impl Selectors for ByNumber {
+    fn accepts(&mut self, selector: usize, _: usize, _: usize, part: Part) -> bool {
+        match part {
+            Part::Whole => selector == WHOLE,
+            Part::Slot { of, .. } => selector == SHARE || selector == LARGE_SHARE && of <= 2,
+            Part::Pool { .. } => selector == SHARE,
+            Part::Mig(partition) => partition.profile as usize == selector,
+        }
+    }
+}
+
+struct World {
+    layouts: Layouts,
+    nodes: Vec<Node>,
+    waiting: Vec<Pod>,
+    second: u64,
+    /// How often a card's layout has changed.
+    changes: usize,
+}
+
+fn world(nodes: usize, cards: usize) -> World {
+    let model = Arc::new(serde_json::from_str::<Model>(include_str!("../../../layout/h100.json")).unwrap());
+    let card = |index| Card {
+        name: format!("gpu-{index}"),
+        model: model.clone(),
+        in_force: Layout::default(),
+        wanted: Layout::default(),
+        requested: None,
+        freedom: Some(Freedom { whole: true, mig: true }),
+        healthy: true,
+        taken: Vec::new(),
+    };
+    let node = |index| Node {
+        name: format!("node-{index}"),
+        labels: Default::default(),
+        taints: Vec::new(),
+        free: [("cpu".into(), Amount::units(8))].into(),
+        limits: Default::default(),
+        slots: 4,
+        pools: false,
+        cards: (0..cards).map(card).collect(),
+    };
+    World {
+        layouts: Layouts::default(),
+        nodes: (0..nodes).map(node).collect(),
+        waiting: Vec::new(),
+        second: 0,
+        changes: 0,
+    }
+}
+
+fn claim(selector: usize) -> Ask {
+    Ask { count: Some(1), selector: Some(selector), ..Ask::default() }
+}
+
+fn limit(resource: &str, count: u32) -> Ask {
+    Ask { count: Some(count), limit: Some(format!("nvidia.com/{resource}")), ..Ask::default() }
+}
+
+impl World {
+    fn wait(&mut self, asks: impl IntoIterator<Item = Ask>) -> &mut Pod {
+        self.waiting.push(Pod {
+            key: Key::new("n", format!("{}-{}", self.second, self.waiting.len())),
+            node_terms: vec![Vec::new()],
+            tolerations: Vec::new(),
+            node: None,
+            requests: Default::default(),
+            needs: asks.into_iter().map(|ask| Need { alternatives: vec![ask], group: None }).collect(),
+        });
+        self.waiting.last_mut().unwrap()
+    }
+
+    fn pass(&mut self, seconds: u64) -> Vec<String> {
+        for _ in 0..seconds {
+            self.second += 1;
+            for (name, requests) in
+                self.layouts.decide(&self.nodes, &self.waiting, &mut ByNumber, Duration::from_secs(self.second))
+            {
+                for card in &mut self.nodes.iter_mut().find(|node| node.name == name).unwrap().cards {
+                    card.requested = requests.get(&card.name).cloned();
+                    card.wanted = card.requested.clone().unwrap_or_default();
+                    card.wanted.check(&card.model).unwrap();
+                    let offers = card.wanted.offers(&card.model);
+                    assert!(card.taken.iter().all(|taken| offers.contains(&taken.offer)), "changed under a pod");
+                    self.changes += usize::from(card.in_force != card.wanted);
+                    card.in_force = card.wanted.clone();
+                }
+            }
+        }
+        self.nodes.iter().flat_map(|node| &node.cards).map(|card| card.in_force.describe(&card.model)).collect()
+    }
+
+    /// Gives each waiting pod of one device the first that is free.
+    fn schedule(&mut self) {
+        self.waiting.retain(|pod| {
+            let ask = &pod.needs[0].alternatives[0];
+            !self.nodes.iter_mut().flat_map(|node| &mut node.cards).any(|card| {
+                let fits = |offer: &Offer| {
+                    offer.resource == ask.limit
+                        && ask.selector.is_none_or(|selector| ByNumber.accepts(selector, 0, 0, offer.part))
+                        && card.taken.iter().all(|taken| taken.offer != *offer)
+                };
+                let found = card.in_force.offers(&card.model).into_iter().find(fits);
+                found.map(|offer| card.taken.push(Taken { offer, memory: 0 })).is_some()
+            })
+        });
+    }
+}
+
+#[test]
+fn one_node_serves_every_kind_side_by_side_and_then_stands_still() {
+    let mut world = world(1, 7);
+    for ask in [
+        limit("gpu", 1),
+        claim(WHOLE),
+        claim(G1),
+        claim(G3),
+        claim(SHARE),
+        claim(LARGE_SHARE),
+        limit("mig-2g.20gb", 1),
+        limit("gpu.shared", 1),
+    ] {
+        world.wait([ask]);
+    }
+    let expected = [
+        "whole by DRA",
+        "whole by device plugin as 4 time-sliced replicas of nvidia.com/gpu.shared",
+        "3 x 2g.20gb by device plugin",
+        "2 shares by DRA",
+        "4 shares by DRA",
+        "4 x 1g.10gb + 1 x 3g.40gb on claim by DRA",
+        "whole by device plugin",
+    ];
+    assert_eq!(world.pass(1), expected);
+    assert_eq!(world.pass(10), expected);
+    world.schedule();
+    assert!(world.waiting.is_empty());
+}
+
+#[test]
+fn a_card_in_use_is_rearranged_around_its_holder_and_goes_back_when_long_idle() {
+    let mut world = world(1, 2);
+    world.wait([claim(G1)]);
+    world.pass(1);
+    world.schedule();
+    world.wait([claim(G4)]);
+    assert_eq!(world.pass(1), ["whole by DRA", "3 x 1g.10gb + 1 x 4g.40gb on claim by DRA"]);
+    world.schedule();
+    assert_ne!(world.pass(500)[1], "whole by DRA");
+    world.nodes[0].cards[1].taken.clear();
+    assert_ne!(world.pass(110)[1], "whole by DRA");
+    assert_eq!(world.pass(20)[1], "whole by DRA");
+}
+
+#[test]
+fn partitions_that_must_be_on_one_card_are() {
+    let mut world = world(1, 2);
+    world.wait([claim(G1)]);
+    world.wait([G1, G1, G2, G3].map(claim)).needs.iter_mut().for_each(|need| need.group = Some(Group::Together(0)));
+    assert_eq!(
+        world.pass(1),
+        ["2 x 1g.10gb + 1 x 2g.20gb + 1 x 3g.40gb on claim by DRA", "7 x 1g.10gb on claim by DRA"]
+    );
+}
+
+#[test]
+fn nothing_changes_for_a_pod_that_would_not_fit_anyway() {
+    let mut world = world(1, 4);
+    (world.nodes[0].cards[0].healthy, world.nodes[0].cards[1].freedom) = (false, None);
+    world.wait([limit("gpu", 3)]);
+    world.wait([limit("gpu", 1)]).requests.insert("cpu".into(), Amount::units(9));
+    world.wait([limit("gpu", 1)]).node = Some("other".into());
+    world.wait([limit("gpu", u32::MAX)]);
+    world.wait([limit("mig-9g.9gb", 1)]);
+    world.pass(5);
+    assert_eq!(world.changes, 0);
+}
+
+#[test]
+fn cards_of_pods_that_are_bound_but_not_yet_shown_are_not_taken_for_idle() {
+    let mut world = world(1, 1);
+    world.wait([limit("gpu", 1)]);
+    world.pass(1);
+    world.waiting.clear();
+    world.nodes[0].limits.insert("nvidia.com/gpu".into(), 1);
+    world.wait([claim(WHOLE)]);
+    assert_eq!(world.pass(200), ["whole by device plugin"]);
+}
+
+#[test]
+fn a_request_that_a_newcomer_blocks_is_taken_back() {
+    let mut world = world(1, 2);
+    let card = &mut world.nodes[0].cards[1];
+    (card.requested, card.wanted) = (Some(Layout::by_plugin(Cut::Whole)), Layout::by_plugin(Cut::Whole));
+    card.taken.push(Taken { offer: Offer::by_dra(Part::Whole), memory: 0 });
+    world.wait([limit("gpu", 1)]);
+    assert_eq!(world.pass(1), ["whole by device plugin", "whole by DRA"]);
+}
+
+#[test]
+fn a_pod_that_the_scheduler_never_places_gives_way_and_churns_little() {
+    let mut world = world(1, 1);
+    world.wait([claim(G1)]);
+    world.wait([limit("gpu", 1)]);
+    assert_eq!(world.pass(30), ["7 x 1g.10gb on claim by DRA"]);
+    assert_eq!(world.pass(30), ["whole by device plugin"]);
+
+    let mut world = self::world(20, 1);
+    world.wait([claim(G1)]);
+    world.pass(3600);
+    assert!(world.changes < 60, "{}", world.changes);
+}
+
+#[test]
+fn a_pool_is_promised_only_its_memory() {
+    let mut world = world(1, 3);
+    world.nodes[0].pools = true;
+    for gib in [40, 30, 20, 90] {
+        world.wait([Ask { memory: Some(gib << 30), ..claim(SHARE) }]);
+    }
+    assert_eq!(world.pass(1), ["whole by DRA", "shares by memory by DRA", "shares by memory by DRA"]);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(64))]
+
+    #[test]
+    fn while_a_card_is_idle_no_pod_is_left_waiting(steps in prop::collection::vec((0..8_usize, 0..12_usize), 1..20)) {
+        let asks = [claim(WHOLE), claim(SHARE), claim(G1), claim(G2), claim(G3), claim(G4), limit("gpu", 1), limit("mig-3g.40gb", 1)];
+        let mut world = world(2, 2);
+        for (ask, ending) in steps {
+            world.wait([asks[ask].clone()]);
+            world.nodes.iter_mut().flat_map(|node| &mut node.cards).nth(ending).map(|card| card.taken.pop());
+            for _ in 0..6 {
+                world.pass(1);
+                world.schedule();
+            }
+            let any_idle = world.nodes.iter().flat_map(|node| &node.cards).any(|card| card.taken.is_empty());
+            prop_assert!(world.waiting.is_empty() || !any_idle);
+        }
+    }
+}

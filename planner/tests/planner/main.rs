@@ -1,0 +1,5 @@
+//! The planner through its public interface.
+#![cfg(test)]
+
+mod layouts;
+mod queueing;
