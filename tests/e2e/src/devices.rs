@@ -152,22 +152,25 @@ fn idle_gpus_change_interface_at_once_and_busy_ones_when_their_pod_ends() {
     becomes(split, (2, 6));
     assert!(stage.dra_gpus(NODE_1).iter().all(|gpu| !held.contains(gpu)));
     stage.set_layout(NODE_1, "no-such-layout");
-    comes_to_say(|| stage.within("default").events(NODE_1), "\"no-such-layout\"; set it to auto or device-plugin");
+    comes_to_say(
+        || stage.within("default").events(NODE_1),
+        "\"no-such-layout\"; set it to inference, small, too-large, auto",
+    );
     assert_eq!((split(), stage.gpus_in("by-limit")), ((2, 6), held));
 }
 
 #[test]
 fn a_claim_that_cannot_be_served_says_why_and_holds_up_no_other() {
     let stage = Stage::new();
-    let request = json!([{ "name": "gpu", "exactly": { "deviceClassName": "gpu.nvidia.com" } }]);
-    let config = json!([{ "opaque": { "driver": "gpu.nvidia.com", "parameters": { "kind": "GpuConfig" } } }]);
+    let request = json!([{ "name": "gpu", "exactly": { "deviceClassName": "netdev.berth.dev" } }]);
+    let config = json!([{ "opaque": { "driver": "dra.net", "parameters": {} } }]);
     stage.apply(&[
         claim_template("configured", json!({ "requests": request, "config": config })),
         Pod::new().on(NODE_1).claims(&["configured"]).named("configured"),
         Pod::new().on(NODE_1).claims(&["all-rdma"]).with("hostNetwork", true).named("host-network"),
         Pod::new().on(NODE_1).claims(&["two-gpus"]).named("sound"),
     ]);
-    comes_to_say(|| stage.events("configured"), "devices.config for gpu.nvidia.com; remove it");
+    comes_to_say(|| stage.events("configured"), "devices.config for dra.net; remove it");
     comes_to_say(|| stage.events("host-network"), "a pod with hostNetwork cannot be given a NIC");
     stage.await_running("sound");
 }
@@ -223,26 +226,14 @@ fn the_gpus_of_a_pod_that_was_deleted_by_force_stay_until_its_container_has_ende
     assert_eq!(stage.on_node(NODE_1, "pgrep -xf 'sleep 4321' || :"), "");
 }
 
-/// The kubelet takes the newest version on offer, so this plays an older one, with bytes written by hand.
+/// The kubelet takes the newest version on offer, so this plays an older one.
 #[test]
 fn dra_v1beta1_answers_as_v1_does_and_a_claim_of_another_uid_is_refused() {
     let stage = Stage::new();
     stage.apply(&[Pod::new().on(NODE_1).claims(&["two-gpus"]).named("pod")]);
     stage.await_running("pod");
     let mut claim: Value = stage.list("resourceclaims").remove(0);
-    let field = |tag: u8, bytes: Vec<u8>| [vec![tag << 3 | 2, bytes.len().try_into().unwrap()], bytes].concat();
-    let prepare = |claim: &Value, version: &str| {
-        let fields = [(1, "namespace"), (2, "uid"), (3, "name")];
-        let message = field(1, fields.map(|(tag, name)| field(tag, text(&claim["metadata"][name]).into())).concat());
-        let frame = [0, 0, 0, 0, message.len().try_into().unwrap()].into_iter().chain(message);
-        let frame: String = frame.map(|byte: u8| format!("\\x{byte:02x}")).collect();
-        let call = format!(
-            "printf '{frame}' | curl -sS --http2-prior-knowledge -H 'content-type: application/grpc' --data-binary @- \
-             --noproxy '*' --unix-socket /var/lib/kubelet/plugins/gpu.nvidia.com/dra.sock \
-             http://localhost/k8s.io.kubelet.pkg.apis.dra.{version}.DRAPlugin/NodePrepareResources"
-        );
-        stage.on_node(NODE_1, &call)
-    };
+    let prepare = |claim: &Value, version| stage.call_dra(NODE_1, version, "Prepare", claim).unwrap();
     let [old, new] = ["v1beta1", "v1"].map(|version| prepare(&claim, version));
     assert_eq!(old, new);
     assert!(stage.gpus_in("pod").iter().all(|uuid| old.contains(&format!("berth.dev/gpu={uuid}"))), "{old}");

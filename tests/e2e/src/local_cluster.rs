@@ -4,6 +4,7 @@ use std::{fs, path::Path, process::Command};
 
 use serde_json::json;
 
+use crate::alpha;
 use crate::rig::{
     CPU_NODE, NODE_1, Own, Stage, assert_refused,
     manifests::{Pod, queues},
@@ -22,7 +23,7 @@ fn nodes_have_their_profiles_size_and_refuse_strangers() {
 }
 
 #[test]
-fn every_profile_is_published_and_alpha_features_serve_limits_by_dra() {
+fn every_profile_is_published_and_served_with_the_alpha_features() {
     let stage = Stage::new();
     let cluster = Own::try_up("profiles", "--nodes a3-high,a3-mega,a4,a4x:2,a100,t4,tpu-v6e").unwrap();
     for (node, product, gpu_rails, nic_rails) in [
@@ -34,8 +35,10 @@ fn every_profile_is_published_and_alpha_features_serve_limits_by_dra() {
         ("t4-1", "Tesla-T4", "0 1 2 3", ""),
         ("tpu-v6e-1", "", "", "- -"),
     ] {
-        let rails =
-            ["gpu.nvidia.com", "dra.net"].map(|driver| cluster.offered(node, driver, "berth.dev/rail").join(" "));
+        let [kinds, rails] = ["type", "berth.dev/rail"].map(|it| cluster.offered(node, "gpu.nvidia.com", it));
+        let whole =
+            Vec::from_iter(rails.into_iter().zip(kinds).filter(|(_, kind)| kind == "gpu").map(|(rail, _)| rail));
+        let rails = [whole, cluster.offered(node, "dra.net", "berth.dev/rail")].map(|rails| rails.join(" "));
         let labels = cluster.labels(node);
         assert_eq!(
             (&*text(&labels["nvidia.com/gpu.product"]), rails),
@@ -48,11 +51,18 @@ fn every_profile_is_published_and_alpha_features_serve_limits_by_dra() {
     }
     let clique = text(&cluster.labels("a4x-1")["berth.dev/clique"]);
     assert!(clique.ends_with(".32766") && cluster.labels("a4x-2")["nvidia.com/gpu.clique"] == clique.as_str());
-    assert_eq!(cluster.offered("a4x-2", "gpu.nvidia.com", "berth.dev/clique"), [clique.as_str(); 4]);
+    assert_eq!(cluster.offered("a4x-2", "gpu.nvidia.com", "berth.dev/clique"), [clique.as_str(); 4 * 26]);
 
     cluster.apply(&queues("nvidia.com/gpu", 3));
     cluster.apply(&[Pod::new().on("t4-1").limit("nvidia.com/gpu", 3).job("by-limit")]);
     assert_eq!((cluster.gpus_in(&cluster.await_job("by-limit")).len(), cluster.plugin_gpus("t4-1")), (3, 0));
+
+    alpha::partitions_are_made_on_claim_beside_whole_gpus(&cluster);
+    alpha::a_fault_is_a_taint_and_shows_in_its_pods_status(&cluster);
+    alpha::a_card_takes_shares_up_to_its_memory_less_the_headroom(&cluster);
+    alpha::ampere_is_whole_or_partitioned_as_its_mode_has_it(&cluster);
+    alpha::an_imex_channel_comes_only_where_the_daemon_runs(&cluster);
+    alpha::a_limit_and_a_claim_give_four_tpus_and_two_nics(&cluster);
 
     // Each cluster's kubeconfig works as it is from the other's pods.
     for (from, to) in [(&*stage, &*cluster), (&*cluster, &*stage)] {

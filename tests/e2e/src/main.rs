@@ -1,10 +1,16 @@
 //! End-to-end tests. `hack/test` starts the shared `--stock` cluster, and names it in `BERTH_CLUSTER`.
 #![cfg(test)]
 
+mod adoption;
+mod alpha;
 mod controller;
 mod crashes;
 mod devices;
+mod faults;
+mod health;
+mod layouts;
 mod local_cluster;
 mod publishing;
 mod queueing;
 mod rig;
+mod sharing;

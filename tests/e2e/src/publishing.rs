@@ -47,18 +47,19 @@ fn what_is_wiped_comes_back_and_then_nothing_is_written() {
     let writes = || {
         let counted = |line: &&str| {
             let has = |label: &str, values: &[&str]| {
-                values.iter().any(|value| line.contains(&format!(",{label}=\"{value}\"")))
+                values.iter().any(|value| line.replace('{', ",").contains(&format!(",{label}=\"{value}\"")))
             };
             line.starts_with("apiserver_request_total")
                 && has("resource", &["resourceslices", "nodes"])
                 && has("subresource", &[""])
+                && has("dry_run", &[""])
                 && !has("verb", &["GET", "LIST", "WATCH"])
         };
         stage.kubectl("get --raw /metrics").lines().filter(counted).map(String::from).collect::<Vec<_>>()
     };
     let before = writes();
     assert!(before.iter().any(|line| line.contains("resourceslices")));
-    // Only time can show that nothing happens: this is three looks at the hardware.
+    // Only time can show that nothing happens: this is a look at the driver, and at each GPU.
     sleep(Duration::from_secs(15));
     assert_eq!(writes(), before);
 }
@@ -101,27 +102,4 @@ fn a_node_without_a_driver_is_ready_and_serves_gpus_once_it_has_one() {
     stage.on_node(NODE_2, install);
     stage.await_running("early");
     assert_eq!((stage.gpus_in("early").len(), text(&stage.labels(NODE_2)["nvidia.com/gpu.count"])), (2, "8".into()));
-}
-
-#[test]
-fn a_lost_gpu_or_a_hung_nvml_stops_nothing_else() {
-    let stage = Stage::new();
-    let mut rest = stage.dra_gpus(NODE_2);
-    rest.remove(3);
-    stage.meddle(NODE_2, "berth-machine fault lose 3", "berth-machine fault clear");
-    becomes(|| stage.dra_gpus(NODE_2), rest);
-    assert_eq!(stage.offered(NODE_2, "gpu.nvidia.com", "berth.dev/rail").join(" "), "0 1 2 4 5 6 7");
-    comes_to_say(|| stage.within("default").events(NODE_2), "GPU 3");
-
-    stage.on_node(NODE_2, "berth-machine fault lose 5");
-    comes_to_say(|| stage.within("default").events(NODE_2), "GPU 5");
-
-    // Even for an agent that starts while NVML hangs.
-    stage.on_node(NODE_2, "berth-machine fault hang nvmlDeviceGetCount_v2");
-    stage
-        .system()
-        .kubectl(&format!("delete pods -l app.kubernetes.io/component=agent --field-selector=spec.nodeName={NODE_2}"));
-    comes_to_say(|| stage.within("default").events(NODE_2), "NVML has not answered");
-    stage.apply(&[Pod::new().on(NODE_2).claims(&["all-rdma"]).named("nics")]);
-    stage.await_running("nics");
 }

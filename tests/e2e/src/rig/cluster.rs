@@ -128,18 +128,22 @@ impl Cluster {
     }
 
     pub fn plugin_gpus(&self, node: &str) -> usize {
-        text(&self.get(&format!("node/{node}"))["status"]["allocatable"]["nvidia.com/gpu"]).parse().unwrap_or(0)
+        self.allocatable(node, "nvidia.com/gpu")
     }
 
     pub fn labels(&self, node: &str) -> Value {
         self.get(&format!("node/{node}"))["metadata"]["labels"].take()
     }
 
-    /// The UUIDs that NVML reports inside a pod.
+    /// The UUIDs of the GPUs that NVML reports inside a pod.
     #[track_caller]
     pub fn gpus_in(&self, pod: &str) -> Vec<String> {
         let listing = self.in_pod(pod, "nvidia-smi -L");
-        listing.lines().map(|line| line.split_once("UUID: ").unwrap().1.trim_end_matches(')').into()).collect()
+        listing
+            .lines()
+            .filter(|line| line.starts_with("GPU"))
+            .map(|line| line.split_once("UUID: ").unwrap().1.trim_end_matches(')').into())
+            .collect()
     }
 
     #[track_caller]

@@ -6,6 +6,7 @@ pub const ALL_RDMA_LINKS: &str =
     "eth0 gpu0rdma0 gpu1rdma0 gpu2rdma0 gpu3rdma0 gpu4rdma0 gpu5rdma0 gpu6rdma0 gpu7rdma0 lo";
 
 /// A pod's spec. Its container runs until the file /tmp/end appears.
+#[derive(Clone)]
 pub struct Pod(pub Value);
 
 impl Pod {
@@ -55,6 +56,40 @@ impl Pod {
 pub fn claim_template(name: &str, devices: Value) -> Value {
     let spec = json!({ "spec": { "devices": devices } });
     json!({ "apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate", "metadata": { "name": name }, "spec": spec })
+}
+
+/// With one request.
+pub fn template(name: &str, request: Value) -> Value {
+    claim_template(name, json!({ "requests": [{ "name": "only", "exactly": request }] }))
+}
+
+pub fn configured(name: &str, request: Value, kind: &str, sharing: Value) -> Value {
+    let mut template = template(name, request);
+    template["spec"]["spec"]["devices"]["config"] = json!([{ "opaque": opaque(kind, sharing) }]);
+    template
+}
+
+pub fn opaque(kind: &str, sharing: Value) -> Value {
+    let parameters = json!({ "apiVersion": "resource.nvidia.com/v1beta1", "kind": kind, "sharing": sharing });
+    json!({ "driver": "gpu.nvidia.com", "parameters": parameters })
+}
+
+pub fn time_slice(interval: &str) -> Value {
+    json!({ "strategy": "TimeSlicing", "timeSlicingConfig": { "interval": interval } })
+}
+
+pub fn mps(threads: u32, memory: &str) -> Value {
+    let config = json!({ "defaultActiveThreadPercentage": threads, "defaultPinnedDeviceMemoryLimit": memory });
+    json!({ "strategy": "MPS", "mpsConfig": config })
+}
+
+pub fn mig(profile: &str) -> Value {
+    let expression = format!("device.attributes['gpu.nvidia.com'].profile == '{profile}'");
+    json!({ "deviceClassName": "mig.nvidia.com", "selectors": [{ "cel": { "expression": expression } }] })
+}
+
+pub fn share(memory: &str) -> Value {
+    json!({ "deviceClassName": "shared.gpu.berth.dev", "capacity": { "requests": { "memory": memory } } })
 }
 
 pub fn kueue(kind: &str, name: &str, spec: Value) -> Value {

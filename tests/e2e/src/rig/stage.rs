@@ -42,15 +42,21 @@ impl Stage {
     /// Runs a script on a node now, and another when the test ends.
     #[track_caller]
     pub fn meddle(&self, node: &'static str, script: &str, undo: &'static str) {
-        self.undo.borrow_mut().push(Box::new(move |cluster| drop(cluster.try_on_node(node, undo))));
+        self.afterwards(move |cluster| drop(cluster.try_on_node(node, undo)));
         self.on_node(node, script);
     }
 
+    pub fn afterwards(&self, undo: impl FnOnce(&Cluster) + 'static) {
+        self.undo.borrow_mut().push(Box::new(undo));
+    }
+
+    pub fn label(&self, node: &'static str, key: &'static str, value: &str) {
+        self.kubectl(&format!("label --overwrite node/{node} {key}={value}"));
+        self.afterwards(move |cluster| drop(cluster.kubectl(&format!("label node/{node} {key}-"))));
+    }
+
     pub fn set_layout(&self, node: &'static str, layout: &str) {
-        self.kubectl(&format!("label --overwrite node/{node} berth.dev/layout={layout}"));
-        self.undo.borrow_mut().push(Box::new(move |cluster| {
-            cluster.kubectl(&format!("label node/{node} berth.dev/layout-"));
-        }));
+        self.label(node, "berth.dev/layout", layout);
     }
 
     #[track_caller]
@@ -62,7 +68,7 @@ impl Stage {
     /// Upgrades the release to the usual values with these flags, until the test ends.
     #[track_caller]
     pub fn upgrade(&self, flags: &str) {
-        self.undo.borrow_mut().push(Box::new(|cluster| upgrade(cluster, "")));
+        self.afterwards(|cluster| upgrade(cluster, ""));
         upgrade(self, flags);
     }
 
@@ -72,20 +78,16 @@ impl Stage {
         becomes(|| self.system().list("pods -l app.kubernetes.io/component=agent").len(), 0);
     }
 
-    /// Deletes a node's agent, and waits until the next is ready.
-    #[track_caller]
-    pub fn replace_agent(&self, node: &str) {
-        let agents = format!("pods -l app.kubernetes.io/component=agent --field-selector=spec.nodeName={node}");
-        self.system().kubectl(&format!("delete {agents}"));
-        becomes(|| self.system().get(&agents)["items"][0]["status"]["containerStatuses"][0]["ready"].clone(), true);
-    }
-
     fn show_evidence(&self) {
         let logs = "logs -l app.kubernetes.io/name=berth --prefix --tail=30 --ignore-errors";
         let warnings = "get events --field-selector=type=Warning,reason!=MissingClusterDNS";
-        for (cluster, query) in
-            [(&self.cluster, "get pods,jobs,workloads -o wide"), (self, warnings), (&self.system(), logs)]
-        {
+        let conditions = "get nodes -o jsonpath={..conditions[?(@.type=='AcceleratorLayoutPending')].message}";
+        for (cluster, query) in [
+            (&self.cluster, "get pods,jobs,workloads -o wide"),
+            (self, warnings),
+            (self, conditions),
+            (&self.system(), logs),
+        ] {
             eprintln!("{}\n", cluster.try_kubectl(query).unwrap_or_else(|error| error.to_string()));
         }
     }
@@ -97,12 +99,12 @@ impl Stage {
         self.kubectl("delete localqueues,clusterqueues,resourceflavors --all");
         self.kubectl(&format!("delete namespace {} --wait=false", self.namespace));
         for node in [NODE_1, NODE_2] {
-            let held = || {
-                let ledger: serde_json::Value =
-                    serde_json::from_str(&self.on_node(node, "cat /var/lib/berth/ledger.json")).unwrap();
-                ["gpu_claims", "nic_claims"].map(|kind| ledger["records"][kind].to_string())
-            };
-            becomes(held, ["{}", "{}"]);
+            // The controller would take two minutes to do this.
+            self.kubectl(&format!("annotate node/{node} berth.dev/requested-layouts-"));
+            becomes(|| (self.holds_nothing(node), self.hardware(node)), (true, String::new()));
+            let usual =
+                "False InForce: Layout auto. gpu-0, gpu-1, gpu-2, gpu-3, gpu-4, gpu-5, gpu-6, gpu-7: whole by DRA";
+            becomes(|| self.node_condition(node, "AcceleratorLayoutPending"), usual);
             let nics = || self.offered(node, "dra.net", "dra.net/ifName").len();
             becomes(|| (self.dra_gpus(node).len(), self.plugin_gpus(node), nics()), (8, 0, 9));
         }
@@ -111,7 +113,8 @@ impl Stage {
 
 #[track_caller]
 fn upgrade(cluster: &Cluster, flags: &str) {
-    let line = format!("upgrade berth deploy/chart -n berth-system --reset-values -f tests/chart-values.yaml {flags}");
+    let values = "-f tests/chart-values.yaml -f tests/e2e/values.yaml";
+    let line = format!("upgrade berth deploy/chart -n berth-system --reset-values {values} {flags}");
     run(cluster.program("helm").args(line.split_whitespace()), "").unwrap();
     cluster.system().kubectl("rollout status daemonset,deployment --timeout=120s");
 }

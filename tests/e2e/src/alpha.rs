@@ -1,0 +1,111 @@
+//! Every profile, on a cluster with DRA's alpha features. The checks share one cluster, which takes long to start.
+
+use serde_json::json;
+
+use crate::rig::{
+    Cluster, becomes, comes_to_say, each,
+    manifests::{Pod, mig, share, template},
+    text,
+};
+
+const H100: &str = "a3-high-1";
+
+pub fn partitions_are_made_on_claim_beside_whole_gpus(cluster: &Cluster) {
+    assert_eq!(cluster.offered(H100, "gpu.nvidia.com", "type").len(), 8 * 26);
+    let on_first = |profile| {
+        let mut request = mig(profile);
+        let first = json!({ "cel": { "expression": "device.attributes['resource.kubernetes.io'].pciBusID == '0000:04:00.0'" } });
+        request["selectors"].as_array_mut().unwrap().push(first);
+        request
+    };
+    let all = json!({ "deviceClassName": "gpu.nvidia.com", "count": 8 });
+    cluster.apply(&[
+        template("small", on_first("1g.10gb")),
+        template("large", on_first("4g.40gb")),
+        template("all", all),
+    ]);
+    for (pod, claim) in [("a", "small"), ("b", "small"), ("c", "small"), ("d", "large")] {
+        cluster.apply(&[Pod::new().on(H100).claims(&[claim]).named(pod)]);
+        cluster.await_running(pod);
+    }
+    assert_eq!(cluster.hardware(H100), "gpu-0 mig 4g.40gb@0 1g.10gb@4 1g.10gb@5 1g.10gb@6\n");
+    assert_eq!(cluster.partitions_in("b"), ["1g.10gb"]);
+    cluster.apply(&[Pod::new().on(H100).claims(&["all"]).named("all")]);
+    comes_to_say(|| cluster.events("all"), "0/8 nodes are available");
+    cluster.kubectl("delete pods a b c d");
+    cluster.await_running("all");
+    assert_eq!((cluster.gpus_in("all").len(), &*cluster.hardware(H100)), (8, ""));
+}
+
+/// The pod `all` has every GPU of the node.
+pub fn a_fault_is_a_taint_and_shows_in_its_pods_status(cluster: &Cluster) {
+    let tainted = || {
+        let slices = cluster.slices(H100, "gpu.nvidia.com");
+        let devices = slices
+            .iter()
+            .flat_map(|slice| each(&slice["spec"]["devices"]))
+            .filter(|it| it["taints"][0]["value"] == "119");
+        Vec::from_iter(devices.map(|device| text(&device["name"])[..5].to_owned()))
+    };
+    let unhealthy = || {
+        cluster.get("pod/all")["status"]["containerStatuses"][0]["allocatedResourcesStatus"]
+            .to_string()
+            .matches("Unhealthy")
+            .count()
+    };
+    cluster.on_node(H100, "berth-machine fault xid 5 119 --reset");
+    becomes(tainted, ["gpu-5"; 26]);
+    becomes(unhealthy, 1);
+    cluster.kubectl("delete pod/all");
+}
+
+pub fn a_card_takes_shares_up_to_its_memory_less_the_headroom(cluster: &Cluster) {
+    // A T4 has 15Gi. Three of them are taken.
+    let pod = |claim| Pod::new().on("t4-1").claims(&[claim]);
+    cluster.apply(&[template("ten", share("10Gi")), template("four", share("4Gi")), template("tiny", share("1Mi"))]);
+    cluster.apply(&[pod("ten").named("ten"), pod("four").named("four")]);
+    ["ten", "four"].iter().for_each(|pod| cluster.await_running(pod));
+    assert_eq!(
+        (cluster.gpus_in("ten"), &*cluster.in_pod("four", "echo $BERTH_SHARE_MEMORY")),
+        (cluster.gpus_in("four"), "4294967296")
+    );
+    cluster.apply(&[pod("tiny").named("tiny")]);
+    comes_to_say(|| cluster.events("tiny"), "cannot allocate all claims");
+    cluster.kubectl("delete pod/four");
+    cluster.await_running("tiny");
+    assert!(cluster.slices("t4-1", "gpu.nvidia.com").iter().all(|slice| slice["spec"]["sharedCounters"].is_null()));
+}
+
+pub fn ampere_is_whole_or_partitioned_as_its_mode_has_it(cluster: &Cluster) {
+    assert_eq!(cluster.offered("a100-1", "gpu.nvidia.com", "type"), ["gpu"; 8]);
+    cluster.on_node("a100-1", "berth-machine gpus mig 7");
+    cluster.apply(&[template("ampere", mig("3g.20gb")), Pod::new().claims(&["ampere"]).named("ampere")]);
+    cluster.await_running("ampere");
+    assert_eq!(cluster.offered("a100-1", "gpu.nvidia.com", "type").iter().filter(|it| *it == "gpu").count(), 7);
+    cluster.kubectl("delete pod/ampere");
+    becomes(|| cluster.hardware("a100-1"), "gpu-7 mig\n");
+}
+
+pub fn an_imex_channel_comes_only_where_the_daemon_runs(cluster: &Cluster) {
+    cluster.on_node(
+        "a4x-1",
+        "cp $(command -v sleep) /var/lib/nvidia-imex; setsid /var/lib/nvidia-imex 999 >/dev/null 2>&1 &",
+    );
+    comes_to_say(|| cluster.on_node("a4x-1", "cat /var/run/cdi/berth.dev-gpu.json"), "channel0");
+    for (node, expected) in [("a4x-1", "channel0"), ("a4x-2", "")] {
+        cluster.apply(&[Pod::new().on(node).limit("nvidia.com/gpu", 4).named(node)]);
+        cluster.await_running(node);
+        assert_eq!(cluster.in_pod(node, "ls /dev/nvidia-caps-imex-channels 2>/dev/null || :"), expected);
+    }
+}
+
+pub fn a_limit_and_a_claim_give_four_tpus_and_two_nics(cluster: &Cluster) {
+    let nics = json!({ "deviceClassName": "netdev.google.com", "allocationMode": "All" });
+    cluster.apply(&[template("nics", nics), Pod::new().limit("google.com/tpu", 4).claims(&["nics"]).named("tpus")]);
+    cluster.await_running("tpus");
+    assert_eq!(cluster.tpus_in("tpus"), ["0 1 2 3 vfio", "v6e-4 2,2,1 1,1,1 true"]);
+    assert_eq!(
+        (&*cluster.links_in("tpus"), cluster.allocatable("tpu-v6e-1", "google.com/tpu")),
+        ("eth0 eth1 eth2 lo", 0)
+    );
+}

@@ -1,0 +1,93 @@
+//! GPUs that fail and recover, on a cluster with no alpha feature.
+
+use crate::rig::{
+    NODE_2, Stage, becomes, comes_to_say,
+    manifests::{Pod, mig, template},
+};
+
+const UNHEALTHY: &str = "AcceleratorUnhealthy";
+
+fn rails(stage: &Stage) -> String {
+    stage.offered(NODE_2, "gpu.nvidia.com", "berth.dev/rail").concat()
+}
+
+#[test]
+fn a_fault_takes_out_exactly_its_gpu_until_it_recovers() {
+    let stage = Stage::new();
+    let faults =
+        "for it in 'xid 0 31' 'xid 1 119 --reset' 'ecc 2' 'lose 3' 'xid 4 74'; do berth-machine fault $it; done";
+    stage.meddle(NODE_2, faults, "berth-machine fault clear");
+    becomes(|| rails(&stage), "0567");
+    // Nothing shows of that one any more.
+    becomes(|| rails(&stage), "04567");
+    let condition = stage.node_condition(NODE_2, UNHEALTHY);
+    for words in [
+        "True DeviceFailed: gpu-1 (GPU-",
+        "had XID 119, and needs a reset",
+        "uncorrectable memory errors",
+        "off the bus",
+    ] {
+        assert!(condition.contains(words), "{condition}");
+    }
+    assert!(stage.node_events(NODE_2).contains("had XID 74"));
+    comes_to_say(|| stage.node_events(NODE_2), "gpu-4 has recovered");
+    assert_eq!(stage.metric(NODE_2, "accelerator_healthy", "").iter().sum::<f64>(), 5.0);
+    assert_eq!(stage.metric(NODE_2, "gpu_xid_errors_total", r#"xid="31""#), [1.0]);
+
+    // The next agent finds all three for itself, though it cannot name the one that is lost.
+    stage.replace_agent(NODE_2);
+    assert_eq!(rails(&stage), "04567");
+    comes_to_say(|| stage.node_condition(NODE_2, UNHEALTHY), "GPU 3 has fallen off the bus");
+    stage.on_node(NODE_2, "berth-machine fault clear");
+    becomes(
+        || (rails(&stage), stage.node_condition(NODE_2, UNHEALTHY)),
+        ("01234567".into(), "False AllHealthy: all 8 are healthy".into()),
+    );
+}
+
+#[test]
+fn an_xid_in_one_instance_spares_its_neighbours() {
+    let stage = Stage::new();
+    stage.set_layout(NODE_2, "inference");
+    becomes(|| stage.allocatable(NODE_2, "nvidia.com/mig-3g.71gb"), 2);
+    let mut rest = stage.dra_gpus(NODE_2);
+    stage.on_node(NODE_2, &format!("berth-machine fault xid 0 94 --within {}", rest.remove(1)));
+    becomes(|| stage.dra_gpus(NODE_2), rest);
+    comes_to_say(|| stage.node_events(NODE_2), "gpu-0-mig-1g18gb-19-4 had XID 94");
+
+    stage.meddle(NODE_2, "berth-machine fault xid 1 119 --reset", "berth-machine fault clear");
+    becomes(|| stage.allocatable(NODE_2, "nvidia.com/mig-3g.71gb"), 0);
+}
+
+#[test]
+fn with_one_gpu_lost_the_device_plugin_gives_neighbours_from_the_rest() {
+    let stage = Stage::new();
+    stage.use_device_plugin(NODE_2);
+    stage.meddle(NODE_2, "berth-machine fault lose 1", "berth-machine fault clear");
+    becomes(|| stage.plugin_gpus(NODE_2), 7);
+    for (name, count, expected) in [("one", 1, "0"), ("two", 2, "23"), ("four", 4, "4567")] {
+        stage.apply(&[Pod::new().on(NODE_2).limit("nvidia.com/gpu", count).named(name)]);
+        stage.await_running(name);
+        assert_eq!(stage.in_pod(name, "ls /dev | grep -x 'nvidia[0-9]' | tr -d 'a-z\\n'"), expected);
+    }
+}
+
+#[test]
+fn a_hung_gpu_or_a_hung_nvml_stops_nothing_else() {
+    let stage = Stage::new();
+    stage.meddle(NODE_2, "berth-machine fault freeze 2", "berth-machine fault clear");
+    stage.apply(&[template("part", mig("1g.18gb")), Pod::new().on(NODE_2).claims(&["part"]).named("part")]);
+    stage.await_running("part");
+    stage.on_node(NODE_2, "berth-machine fault lose 5");
+    assert_eq!(stage.metric(NODE_2, "gpu_power_watts", "").len(), 6);
+    comes_to_say(|| stage.node_condition(NODE_2, UNHEALTHY), "does not answer: NVML hangs; gpu-5");
+    becomes(|| rails(&stage), "013467777777");
+    stage.kubectl("delete pod/part");
+
+    // Even for an agent that starts while NVML hangs.
+    stage.on_node(NODE_2, "berth-machine fault hang nvmlDeviceGetCount_v2");
+    stage.replace_agent(NODE_2);
+    comes_to_say(|| stage.node_events(NODE_2), "NVML has not answered");
+    stage.apply(&[Pod::new().on(NODE_2).claims(&["all-rdma"]).named("nics")]);
+    stage.await_running("nics");
+}

@@ -1,0 +1,167 @@
+//! Layouts on a cluster with no alpha feature: on demand, by name, and as they are found.
+
+use std::{thread::sleep, time::Duration};
+
+use serde_json::json;
+
+use crate::rig::{
+    NODE_1, Own, Stage, becomes, comes_to_say,
+    manifests::{Pod, claim_template, mig, share, template},
+    text, turn,
+};
+
+const PENDING: &str = "AcceleratorLayoutPending";
+
+#[test]
+fn one_node_serves_limits_whole_gpus_partitions_and_shares_side_by_side() {
+    let stage = Stage::new();
+    let pod = || Pod::new().on(NODE_1);
+    stage.apply(&[
+        template("small", mig("1g.18gb")),
+        template("large", mig("4g.71gb")),
+        template("share", share("60Gi")),
+    ]);
+    stage.apply(&[
+        pod().limit("nvidia.com/gpu", 2).named("limit"),
+        pod().claims(&["two-gpus"]).named("whole"),
+        pod().claims(&["small"]).named("small"),
+        pod().claims(&["share"]).named("share"),
+        pod().limit("nvidia.com/mig-3g.71gb", 1).named("mig-limit"),
+    ]);
+    let pods = ["limit", "whole", "small", "share", "mig-limit"];
+    pods.iter().for_each(|pod| stage.await_running(pod));
+    let mut cards = pods.map(|pod| stage.gpus_in(pod)).concat();
+    cards.sort();
+    cards.dedup();
+    assert_eq!(cards.len(), 7);
+    assert_eq!([stage.partitions_in("small"), stage.partitions_in("mig-limit")], [["1g.18gb"], ["3g.71gb"]]);
+    assert_eq!(
+        stage.in_pod("share", "echo $((BERTH_SHARE_MEMORY >> 30))"),
+        "69",
+        "two slots, since four would be too small"
+    );
+
+    // The card that has a partition in use makes room for another around it.
+    stage.apply(&[pod().claims(&["large"]).named("large")]);
+    stage.await_running("large");
+    assert_eq!(
+        (stage.gpus_in("large"), stage.partitions_in("large")),
+        (stage.gpus_in("small"), vec!["4g.71gb".into()])
+    );
+    assert!(stage.hardware(NODE_1).contains("mig 4g.71gb@0 1g.18gb@6\n"), "{}", stage.hardware(NODE_1));
+
+    // Only time can show that nothing flaps, with a pod waiting that nothing can serve.
+    stage.apply(&[pod().claims(&["eight-gpus"]).named("all")]);
+    let layouts = || {
+        (stage.node_condition(NODE_1, PENDING), stage.get(&format!("node/{NODE_1}"))["metadata"]["annotations"].take())
+    };
+    let before = layouts();
+    sleep(Duration::from_secs(10));
+    assert!(before.0.starts_with("False InForce") && layouts() == before, "{before:?}");
+
+    stage.kubectl(&format!("delete pods large {}", pods.join(" ")));
+    stage.await_running("all");
+    assert_eq!((stage.gpus_in("all").len(), &*stage.hardware(NODE_1)), (8, ""));
+}
+
+#[test]
+fn a_named_layout_waits_for_the_pod_in_its_way_and_says_so() {
+    let stage = Stage::new();
+    let condition = || stage.node_condition(NODE_1, PENDING);
+    stage.apply(&[template("small", mig("1g.18gb")), Pod::new().on(NODE_1).claims(&["two-gpus"]).named("whole")]);
+    stage.await_running("whole");
+    stage.set_layout(NODE_1, "inference");
+    comes_to_say(condition, "gpu-2: 2 shares by DRA");
+    let waiting = "gpu-0: whole by DRA, wanted 3 x 1g.18gb + 1 x 4g.71gb by DRA (waiting for ResourceClaim test-";
+    assert!(
+        condition().starts_with("True InUse: Layout inference.") && condition().contains(waiting),
+        "{}",
+        condition()
+    );
+    assert_eq!(stage.hardware(NODE_1), "");
+
+    stage.kubectl("delete pod/whole");
+    becomes(
+        || stage.hardware(NODE_1),
+        "gpu-0 mig 4g.71gb@0 1g.18gb@4 1g.18gb@5 1g.18gb@6\ngpu-1 mig 3g.71gb@0 3g.71gb@4\n",
+    );
+    becomes(|| stage.allocatable(NODE_1, "nvidia.com/mig-3g.71gb"), 2);
+    assert_eq!(stage.labels(NODE_1)["nvidia.com/mig-3g.71gb.product"], "NVIDIA-H200-MIG-3g.71gb");
+    stage.apply(&[Pod::new().on(NODE_1).claims(&["small"]).named("small")]);
+    stage.await_running("small");
+    let before = stage.in_pod("small", "nvidia-smi -L");
+
+    // Both layouts have that partition, so its pod is in nobody's way.
+    stage.set_layout(NODE_1, "small");
+    becomes(|| stage.hardware(NODE_1).matches("1g.18gb").count(), 7);
+    assert_eq!(stage.in_pod("small", "nvidia-smi -L"), before);
+    stage.set_layout(NODE_1, "too-large");
+    comes_to_say(
+        condition,
+        "True Impossible: Layout too-large. gpu-0: 7 x 1g.18gb by DRA (layout too-large: it has no room",
+    );
+}
+
+#[test]
+fn instances_that_an_administrator_made_are_served_and_left_alone() {
+    let stage = Stage::new();
+    stage.meddle(NODE_1, "berth-machine gpus mig 7 1c+2c.3g.71gb@0 3g.71gb@4", "berth-machine gpus wipe");
+    stage.apply(&[template("part", mig("2c.3g.71gb")), Pod::new().on(NODE_1).claims(&["part"]).named("part")]);
+    stage.await_running("part");
+    assert_eq!(
+        stage.offered(NODE_1, "gpu.nvidia.com", "profile").join(" "),
+        "- - - - - - - 3g.71gb 1c.3g.71gb 2c.3g.71gb"
+    );
+    assert!(stage.in_pod("part", "nvidia-smi -L").ends_with(&format!("{})", stage.dra_gpus(NODE_1)[9])));
+    stage.kubectl("delete pod/part");
+
+    stage.on_node(NODE_1, "berth-machine gpus mig 7 3g.71gb@0 3g.71gb@4");
+    stage.label(NODE_1, "nvidia.com/device-plugin.config", "single");
+    becomes(
+        || (stage.plugin_gpus(NODE_1), text(&stage.labels(NODE_1)["nvidia.com/gpu.product"])),
+        (2, "NVIDIA-H200-MIG-3g.71gb".into()),
+    );
+    stage.apply(&[Pod::new().on(NODE_1).limit("nvidia.com/gpu", 1).named("single")]);
+    stage.await_running("single");
+    assert_eq!(stage.partitions_in("single"), ["3g.71gb"]);
+    assert_eq!(stage.hardware(NODE_1), "gpu-7 mig 3g.71gb@0 3g.71gb@4\n");
+}
+
+#[test]
+fn tpus_and_ampere_change_layout_on_demand_as_far_as_their_hardware_lets_them() {
+    let _turn = turn();
+    let cluster = Own::try_up("stock", "--nodes tpu-v6e,a100 --stock").unwrap();
+    let nics = json!({ "deviceClassName": "netdev.google.com", "allocationMode": "All" });
+    cluster.apply(&[template("nics", nics), Pod::new().limit("google.com/tpu", 4).claims(&["nics"]).named("tpus")]);
+
+    // NVIDIA's example of four partitions of one GPU waits, until an administrator has turned MIG on somewhere.
+    let requests = ["1g.5gb", "1g.5gb", "2g.10gb", "3g.20gb"].iter().zip(["a", "b", "c", "d"]);
+    let requests = Vec::from_iter(requests.map(|(profile, name)| json!({ "name": name, "exactly": mig(profile) })));
+    let constraints = json!([{ "matchAttribute": "gpu.nvidia.com/parentUUID" }]);
+    cluster.apply(&[
+        claim_template("four", json!({ "requests": requests, "constraints": constraints })),
+        Pod::new().claims(&["four"]).named("four"),
+    ]);
+    cluster.await_running("tpus");
+    assert_eq!(cluster.tpus_in("tpus"), ["0 1 2 3 vfio", "v6e-4 2,2,1 1,1,1 true"]);
+    assert_eq!(cluster.links_in("tpus"), "eth0 eth1 eth2 lo");
+    assert_eq!(cluster.hardware("a100-1"), "");
+    cluster.on_node("a100-1", "berth-machine gpus mig 3");
+    cluster.await_running("four");
+    assert_eq!(cluster.hardware("a100-1"), "gpu-3 mig 2g.10gb@0 1g.5gb@2 1g.5gb@3 3g.20gb@4\n");
+    cluster.kubectl("delete pods four tpus");
+    becomes(|| cluster.hardware("a100-1"), "gpu-3 mig\n");
+
+    cluster.apply(&[
+        template("tpu", json!({ "deviceClassName": "tpu.google.com" })),
+        Pod::new().claims(&["tpu"]).named("one"),
+    ]);
+    cluster.await_running("one");
+    assert_eq!(cluster.tpus_in("one"), ["3 vfio", "v6e-1 1,1,1 1,1,1 true"]);
+    assert_eq!(cluster.labels("tpu-v6e-1")["tpu.google.com/topology"], "2x2");
+
+    // A new node of an autoscaled pool has its resource before any pod asks.
+    cluster.within("kube-system").kubectl("create configmap cluster-autoscaler-status");
+    cluster.forget_node("a100-1");
+    becomes(|| cluster.plugin_gpus("a100-1"), 7);
+}

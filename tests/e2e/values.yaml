@@ -1,0 +1,34 @@
+# What the shared cluster has beyond the defaults. Nothing here acts until a test labels a node or breaks a GPU.
+gpus:
+  health: {recoverySeconds: 8}
+layouts:
+  inference:
+    - {devices: [0], mig: {1g.18gb: 3, 4g.71gb: 1}}
+    - {devices: [1], mig: {3g.71gb: 2}, via: device-plugin}
+    - {devices: [2], shares: 2}
+  small:
+    - {devices: [0], mig: {1g.18gb: 7}}
+  too-large:
+    - {devices: [0], mig: {4g.71gb: 2}}
+devicePlugin:
+  config:
+    map:
+      single: |
+        version: v1
+        flags: {migStrategy: single}
+      sliced: |
+        version: v1
+        flags: {failOnInitError: true}
+        sharing:
+          timeSlicing:
+            renameByDefault: true
+            failRequestsGreaterThanOne: true
+            resources:
+              - {name: nvidia.com/gpu, replicas: 4, devices: [0]}
+              - {name: nvidia.com/gpu, replicas: 2, devices: [1]}
+      mps: |
+        version: v1
+        sharing:
+          mps:
+            resources:
+              - {name: nvidia.com/gpu, replicas: 4, devices: 1}
