@@ -4,7 +4,7 @@
 //! has its own for its NICs, and for what else its containers need.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     env, fs,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
@@ -16,11 +16,12 @@ use berth_driver::{
     gpu::{DriverFile, Install},
     nic::Nic,
 };
-use berth_layout::Kind;
+use berth_layout::Part;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
 use crate::{
+    accelerator::Accelerator,
     files,
     view::{View, nic_name},
 };
@@ -32,15 +33,17 @@ const TPU_KIND: &str = "berth.dev/tpu";
 const CLAIM_KIND: &str = "berth.dev/claim";
 const NIC_KIND: &str = "berth.dev/nic";
 const HOOK: &str = "berth-hook";
-const GPU_HOOK: &str = "libraries";
+/// The kind of the specs of NVIDIA's DRA driver.
+const NVIDIAS_KIND: &str = "k8s.gpu.nvidia.com/claim";
 
-/// Whether a hook with these arguments is the one that comes with every GPU.
-pub fn is_gpu_hook(arguments: &[String]) -> bool {
-    arguments.iter().take(2).eq([HOOK, GPU_HOOK])
+pub fn accelerator_id(accelerator: &Accelerator<'_>, part: Part) -> String {
+    let kind = if accelerator.gpu().is_some() { GPU_KIND } else { TPU_KIND };
+    format!("{kind}={}", accelerator_device(accelerator, part))
 }
 
-pub fn accelerator_id(kind: Kind, uuid: &str) -> String {
-    format!("{}={uuid}", if kind == Kind::Gpu { GPU_KIND } else { TPU_KIND })
+/// The kubelet remembers this across a reboot, so a partition goes by its place, and not by its instance's UUID.
+fn accelerator_device(accelerator: &Accelerator<'_>, part: Part) -> String {
+    part.partition().map_or(Part::Whole, Part::Mig).device_name(&accelerator.id, &accelerator.model)
 }
 
 /// That of the edits for a claim's `index`th device.
@@ -105,8 +108,22 @@ impl Cdi {
 
     /// With the spec that NVIDIA's driver wrote, if the claim was adopted from it.
     pub fn remove_edits(&self, claim_uid: &str) -> Result<()> {
-        files::remove(&self.folder.join(format!("k8s.gpu.nvidia.com-claim_{claim_uid}.yaml")))?;
+        files::remove(&self.nvidias_file(claim_uid))?;
         files::remove(&self.edits_file(claim_uid))
+    }
+
+    /// The kubelet goes on giving the runtime the ids from an adopted claim's first prepare, whose spec a reboot removes.
+    pub fn stand_in_for_nvidias<'a>(&self, claim_uid: &str, devices: impl Iterator<Item = &'a str>) -> Result<()> {
+        let edits = json!({ "env": ["NVIDIA_VISIBLE_DEVICES=void"] });
+        let device = |name| json!({ "name": format!("{claim_uid}-{name}"), "containerEdits": edits });
+        let devices = Vec::from_iter(BTreeSet::from_iter(devices).into_iter().map(device));
+        let (file, spec) =
+            (self.nvidias_file(claim_uid), json!({ "cdiVersion": VERSION, "kind": NVIDIAS_KIND, "devices": devices }));
+        if file.exists() { Ok(()) } else { write(&file, &spec) }
+    }
+
+    fn nvidias_file(&self, claim_uid: &str) -> PathBuf {
+        self.folder.join(format!("{}_{claim_uid}.yaml", NVIDIAS_KIND.replace('/', "-")))
     }
 
     fn edits_file(&self, claim_uid: &str) -> PathBuf {
@@ -127,12 +144,13 @@ impl Cdi {
 
     fn gpu_spec(&self, install: &Install, view: &View) -> Value {
         let mut devices = Vec::new();
-        for gpu in view.cards() {
-            let own = [gpu.device_node()];
+        for accelerator in view.accelerators() {
+            let Some(gpu) = accelerator.gpu() else { continue };
+            let (own, name) = ([gpu.device_node()], |part| accelerator_device(&accelerator, part));
             let channels = view.gpus.channels.iter().filter(|_| gpu.clique.is_some());
-            devices.push(device(&gpu.uuid, own.iter().chain(channels)));
-            let instances = gpu.instances().iter();
-            devices.extend(instances.filter_map(|it| Some(device(it.uuid.as_ref()?, own.iter().chain(&it.nodes)))));
+            devices.push(device(&name(Part::Whole), own.iter().chain(channels)));
+            let instances = gpu.instances().iter().filter(|instance| instance.uuid.is_some());
+            devices.extend(instances.map(|it| device(&name(Part::Mig(it.partition)), own.iter().chain(&it.nodes))));
         }
         let files = install.libraries.iter().map(|library| &library.file).chain(&install.files);
         let libraries = install.libraries.iter().map(|library| {
@@ -150,7 +168,7 @@ impl Cdi {
                 "env": ["NVIDIA_VISIBLE_DEVICES=void"],
                 "deviceNodes": Vec::from_iter(install.control_nodes.iter().map(node)),
                 "mounts": Vec::from_iter(files.map(mount)),
-                "hooks": [self.hook(GPU_HOOK, libraries)],
+                "hooks": [self.hook("libraries", libraries)],
             },
         })
     }

@@ -100,8 +100,7 @@ fn listed_holders(accelerator: &Accelerator<'_>, listed: &[Listed]) -> Vec<Holde
     let mut holders = Vec::<Holder>::new();
     for pod in listed {
         let name = format!("{}/{}", pod.namespace, pod.name);
-        let claims = pod.containers.iter().flat_map(|container| &container.claims);
-        let claims = BTreeSet::from_iter(claims.map(|claim| format!("{}/{}", claim.namespace, claim.name)));
+        let claims = pod_resources::claims(pod);
         let held = accelerator.view.records.holdings(&accelerator.id).filter(|(claim, _)| claims.contains(&claim.name));
         let held = held.map(|(claim, holding)| (Some(claim.name.clone()), holding.part, holding.memory));
         let plugged = pod_resources::devices(pod).into_iter();

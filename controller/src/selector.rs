@@ -8,7 +8,7 @@ use std::{
 use k8s_openapi::api::resource::v1::{Device, DeviceAttribute};
 use kube_cel::{
     KubeCelExt,
-    cel::{Context, Program, Value},
+    cel::{Context, IdedExpr as Program, Value, parser::Parser},
 };
 
 /// The parser recurses, and a thread's stack is small. No selector that people write comes near.
@@ -30,14 +30,16 @@ pub struct Evaluator {
 impl Selector {
     pub fn compile(expression: &str) -> Result<Self, String> {
         let (source, literals) = prepare(expression)?;
-        let compiled = catch_unwind(|| Program::compile(&source)).map_err(|_| "it cannot be parsed")?;
+        let compiled = catch_unwind(|| Parser::default().enable_optional_syntax(true).parse(&source))
+            .map_err(|_| "it cannot be parsed")?;
         Ok(Self { program: compiled.map_err(|error| error.to_string())?, literals })
     }
 }
 
 impl Default for Evaluator {
     fn default() -> Self {
-        let [semver, quantity] = ["semver(it)", "quantity(it)"].map(|it| Program::compile(it).expect("this is CEL"));
+        let [semver, quantity] =
+            ["semver(it)", "quantity(it)"].map(|it| Parser::default().parse(it).expect("this is CEL"));
         Self { context: Context::default().with_all(), semver, quantity }
     }
 }
@@ -70,7 +72,7 @@ impl Evaluator {
     fn run(&self, program: &Program, name: &str, value: Value) -> Option<Value> {
         let mut scope = self.context.new_inner_scope();
         scope.add_variable_from_value(name, value);
-        catch_unwind(AssertUnwindSafe(|| program.execute(&scope).ok())).ok()?
+        catch_unwind(AssertUnwindSafe(|| scope.resolve(program).ok())).ok()?
     }
 }
 
@@ -170,6 +172,7 @@ mod tests {
             "device.capacity['gpu.nvidia.com'].memory.compareTo(quantity('9Gi')) >= 0",
             "ATTRIBUTES.driverVersion.isGreaterThan(semver('550.0.0'))",
             "device.attributes['berth.dev'].rail == 3 && !('x' in device.attributes['absent.io'])",
+            "ATTRIBUTES.?profile.orValue('') == '1g.10gb' && ATTRIBUTES.?uuid.orValue('') == ''",
             "cel.bind(gpu, ATTRIBUTES, cel.bind(all, [1, 2], gpu.profile != 'a\\',' && all.size() == 2))",
         ] {
             assert_eq!(accepts(expression), Ok(true), "{expression}");

@@ -30,3 +30,41 @@ spec:
       requests:
         - name: nics
           exactly: {deviceClassName: mrdma.google.com, allocationMode: All}
+---
+# The smallest MIG partition that has at least 16Gi, on any model of GPU.
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata:
+  name: partition-16gi
+spec:
+  spec:
+    devices:
+      requests:
+        - name: gpu
+          exactly:
+            deviceClassName: mig.nvidia.com
+            selectors:
+              - cel: {expression: "device.capacity['gpu.nvidia.com'].memory.compareTo(quantity('16Gi')) >= 0"}
+---
+# A share of a GPU, which MPS holds to its memory and to a quarter of the multiprocessors.
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata:
+  name: share-10gi
+spec:
+  spec:
+    devices:
+      requests:
+        - name: gpu
+          exactly:
+            deviceClassName: shared.gpu.berth.dev
+            capacity: {requests: {memory: 10Gi}}
+      config:
+        - opaque:
+            driver: gpu.nvidia.com
+            parameters:
+              apiVersion: resource.nvidia.com/v1beta1
+              kind: GpuConfig
+              sharing:
+                strategy: MPS
+                mpsConfig: {defaultActiveThreadPercentage: 25}

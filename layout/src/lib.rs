@@ -22,6 +22,11 @@ pub const TPU_RESOURCE: &str = "google.com/tpu";
 /// The most slots or replicas that one device is offered as.
 pub const MAX_COPIES: u32 = 1024;
 
+/// Whether a resource has one of the usual names of accelerators, their partitions or their replicas.
+pub fn is_accelerator(resource: &str) -> bool {
+    resource.starts_with(GPU_RESOURCE) || resource.starts_with(MIG_RESOURCE) || resource == TPU_RESOURCE
+}
+
 #[cfg(test)]
 fn h100() -> Model {
     serde_json::from_str(include_str!("../h100.json")).unwrap()

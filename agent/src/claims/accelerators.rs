@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use berth_api::{claim::takes, events::Severity, report::describe};
 use berth_layout::Part;
 use futures::future::join_all;
@@ -18,7 +18,7 @@ use crate::{
     agent::{Agent, reference},
     cdi::{self, Edits},
     gpus::{self, mps, setup},
-    ledger::Holding,
+    ledger::{Holding, Records},
     tpu_env,
     view::View,
 };
@@ -62,7 +62,12 @@ async fn hold(agent: &Agent, allocation: &Allocation) -> Result<bool> {
     let known = view.records.accelerator_claims.get(&allocation.uid);
     let place = |holding: &Holding| (holding.accelerator.clone(), holding.part);
     if known.is_some_and(|known| known.holdings.iter().map(place).eq(holdings.iter().flatten().map(place))) {
-        return Ok(false);
+        // Adoption may have left out an MPS daemon that was not Berth's.
+        let holdings = holdings.into_iter().flatten().collect();
+        let renew = |records: &mut Records| {
+            Ok(records.accelerator_claims.get_mut(&allocation.uid).map(|it| it.holdings = holdings))
+        };
+        return books.update(renew).map(|_| false);
     }
     books.update(|records| {
         records.accelerator_claims.remove(&allocation.uid);
@@ -125,17 +130,16 @@ async fn serve(agent: &Arc<Agent>, allocation: &Allocation) -> Result<Vec<Vec<St
     let (mut ids, mut edits) = (Vec::new(), BTreeMap::new());
     for (index, (device, (accelerator, part))) in allocation.devices.iter().zip(&parts).enumerate() {
         let holding = if takes(device) { holdings.next() } else { None };
-        let uuid = accelerator.uuid(*part).or(holding.is_none().then_some(&accelerator.id));
+        let exists = accelerator.uuid(*part).is_some();
         // A partition that exists is not held up by trouble with its neighbours.
-        if let Some(error) = failures.remove(&*accelerator.id).filter(|_| part.partition().is_none() || uuid.is_none())
-        {
+        if let Some(error) = failures.remove(&*accelerator.id).filter(|_| part.partition().is_none() || !exists) {
             return Err(error.context(device.device.clone()));
         }
         if holding.is_some() && part.partition().is_none() && accelerator.gpu().is_some_and(|gpu| gpu.mig_enabled()) {
             bail!("{} is in MIG mode; delete the pod, so that it is scheduled again", accelerator.name);
         }
-        let uuid = uuid.with_context(|| format!("{} does not exist; the Node's conditions say why", device.device))?;
-        let mut own = vec![cdi::accelerator_id(accelerator.model.kind, uuid)];
+        ensure!(exists || holding.is_none(), "{} does not exist; the Node's conditions say why", device.device);
+        let mut own = vec![cdi::accelerator_id(accelerator, if exists { *part } else { Part::Whole })];
         let needs = holding.map(|holding| edits_for(agent, &view, holding, held.len())).unwrap_or_default();
         if needs != Edits::default() {
             own.push(cdi::edits_id(&allocation.uid, index));
@@ -146,6 +150,9 @@ async fn serve(agent: &Arc<Agent>, allocation: &Allocation) -> Result<Vec<Vec<St
     gpus::require_driver_files(agent).await?;
     block_in_place(|| {
         agent.cdi.write_accelerators(|| agent.view())?;
+        if view.records.accelerator_claims.get(&allocation.uid).is_some_and(|claim| claim.adopted) {
+            agent.cdi.stand_in_for_nvidias(&allocation.uid, allocation.devices.iter().map(|it| it.device.as_str()))?;
+        }
         agent.cdi.write_edits(&allocation.uid, &edits)
     })?;
     for mps in held.iter().filter_map(|holding| holding.mps.as_ref()) {

@@ -67,6 +67,11 @@ impl Health {
         self.faults.iter().map(|(fault, _)| fault.clone()).collect()
     }
 
+    /// Takes over the faults that an earlier watcher of the card had found.
+    pub fn resume(&mut self, faults: Vec<Fault>, now: Timestamp) {
+        self.faults = faults.into_iter().map(|fault| (fault, now)).collect();
+    }
+
     pub fn is_well(&self) -> bool {
         self.faults.is_empty()
     }
@@ -84,10 +89,11 @@ impl Health {
 
     /// The card has answered. A fault stands while the card shows it, and an XID until it has been quiet too.
     pub fn answered(&mut self, vitals: Vitals, needs_reset: bool, now: Timestamp) {
-        let damaged = vitals.uncorrectable_errors > 0;
+        let damaged = vitals.uncorrectable_errors > Some(0);
+        let is_recent = |last: &Timestamp| now.duration_since(*last).unsigned_abs() < self.quiet;
         self.faults.retain(|(fault, last)| match fault.cause {
-            Cause::Xid(_) => needs_reset || damaged || now.duration_since(*last).unsigned_abs() < self.quiet,
-            Cause::Memory => damaged,
+            Cause::Xid(_) => needs_reset || damaged || is_recent(last),
+            Cause::Memory => damaged || vitals.uncorrectable_errors.is_none() && (needs_reset || is_recent(last)),
             Cause::ResetNeeded => needs_reset,
             Cause::Lost | Cause::Silent(_) | Cause::Unbound => false,
         });
@@ -107,7 +113,7 @@ mod tests {
     }
 
     fn causes(health: &mut Health, errors: u64, needs_reset: bool, second: i64) -> Vec<Cause> {
-        health.answered(Vitals { uncorrectable_errors: errors }, needs_reset, at(second));
+        health.answered(Vitals { uncorrectable_errors: Some(errors) }, needs_reset, at(second));
         health.faults().into_iter().map(|fault| fault.cause).collect()
     }
 
@@ -129,6 +135,14 @@ mod tests {
         assert_eq!(causes(&mut health, 2, false, 1), [Cause::Memory]);
         assert_eq!(causes(&mut health, 2, false, 9000), [Cause::Memory]);
         assert_eq!(causes(&mut health, 0, false, 9001), []);
+    }
+
+    #[test]
+    fn a_memory_error_on_a_card_that_keeps_no_count_stands_like_an_xid() {
+        let mut health = Health::new(Duration::from_secs(60));
+        health.saw(Cause::Memory, None, at(0));
+        let mut is_well = |second| (health.answered(Vitals::default(), false, at(second)), health.is_well()).1;
+        assert_eq!([is_well(59), is_well(60)], [false, true]);
     }
 
     #[test]

@@ -3,7 +3,7 @@
 
 use std::{fs, path::PathBuf};
 
-use berth_driver::{DeviceNode, gpu::Install};
+use berth_driver::DeviceNode;
 
 use crate::agent::Agent;
 
@@ -12,7 +12,7 @@ use crate::agent::Agent;
 pub struct Daemon(Option<PathBuf>);
 
 impl Daemon {
-    pub fn channels(&mut self, agent: &Agent, install: &Install) -> Vec<DeviceNode> {
+    pub fn channels(&mut self, agent: &Agent) -> Vec<DeviceNode> {
         let view = agent.view();
         let file = view.node.as_ref().and_then(|node| agent.config.device_plugin.config.pick(&node.labels).ok());
         let wanted = file.and_then(|file| file.imex_channels.as_ref()).unwrap_or(&agent.config.gpus.imex_channels);
@@ -22,6 +22,10 @@ impl Daemon {
         let is_it = |process: &PathBuf| fs::read(process.join("comm")).is_ok_and(|name| name == b"nvidia-imex\n");
         let all = || fs::read_dir(agent.arguments.host_root.join("proc")).into_iter().flatten().flatten();
         self.0 = self.0.take().filter(is_it).or_else(|| all().map(|entry| entry.path()).find(is_it));
-        wanted.iter().filter(|_| self.0.is_some()).filter_map(|channel| install.imex_channel(*channel)).collect()
+        wanted
+            .iter()
+            .filter(|_| self.0.is_some())
+            .filter_map(|channel| view.gpus.install.as_ref()?.imex_channel(*channel))
+            .collect()
     }
 }

@@ -18,10 +18,12 @@ use std::{
 use anyhow::{Context, Result};
 use berth_api::report::describe;
 use berth_driver::gpu::{self, Card, Driver, Install};
+use health::{Cause, Fault};
+use k8s_openapi::jiff::Timestamp;
 use tokio::{
     sync::oneshot,
     task::block_in_place,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use watcher::Watcher;
 
@@ -33,6 +35,8 @@ use crate::{
 /// Between looks at a driver that works, and at one that does not.
 const INTERVAL: Duration = Duration::from_secs(15);
 const RETRY: Duration = Duration::from_secs(3);
+/// Between looks for a watcher that is stuck.
+const CHECK: Duration = Duration::from_secs(5);
 /// Starting NVML takes a few seconds for each GPU that nothing keeps open.
 const PATIENCE: Duration = Duration::from_secs(30);
 /// How long the first publication waits for a slow card.
@@ -45,10 +49,6 @@ type Turn = Arc<tokio::sync::Mutex<Arc<Card>>>;
 pub struct Cards(Mutex<BTreeMap<String, Turn>>);
 
 impl Cards {
-    fn all(&self) -> MutexGuard<'_, BTreeMap<String, Turn>> {
-        self.0.lock().expect("nothing panics while it holds the cards")
-    }
-
     /// A job that outlasts `patience` goes on by itself, and keeps the card's turn.
     pub async fn run<T: Send + 'static>(
         &self,
@@ -56,7 +56,7 @@ impl Cards {
         patience: Duration,
         job: impl FnOnce(&Card) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let turn = self.all().get(uuid).cloned().context("it does not answer; the Node's Events say why")?;
+        let turn = held(&self.0).get(uuid).cloned().context("it does not answer; the Node's Events say why")?;
         let run = async {
             let card = turn.lock_owned().await;
             apart(move || job(&card)).await?
@@ -73,38 +73,43 @@ async fn apart<T: Send + 'static>(job: impl FnOnce() -> T + Send + 'static) -> R
 }
 
 pub async fn follow(agent: Arc<Agent>) -> Result<()> {
-    let (mut loaded, mut watchers, mut imex) = (None, Vec::new(), imex::Daemon::default());
+    let watchers = Mutex::new(Vec::new());
+    // Apart from the rest, which may itself be stuck in NVML.
+    let checks = async {
+        loop {
+            sleep(CHECK).await;
+            held(&watchers).iter().for_each(|watcher: &Watcher| watcher.check(&agent));
+        }
+    };
+    tokio::select! { result = keep_driver(&agent, &watchers) => result, never = checks => never }
+}
+
+async fn keep_driver(agent: &Arc<Agent>, watchers: &Mutex<Vec<Watcher>>) -> Result<()> {
+    let (mut loaded, mut imex) = (None, imex::Daemon::default());
     loop {
         // A driver that fails is unloaded, as the one that replaces it may be of another version.
-        let looked = look(&agent, loaded.take()).await?.and_then(|(driver, install, count)| {
-            let channels = imex.channels(&agent, &install);
-            block_in_place(|| accept(&agent, install, channels))?;
-            Ok((driver, count))
-        });
-        match looked {
+        let looked = look(agent, loaded.take()).await?;
+        match looked
+            .and_then(|(driver, install, count)| block_in_place(|| accept(agent, install)).map(|()| (driver, count)))
+        {
             Ok((driver, count)) => {
-                // NVML numbers the cards afresh when one comes or goes.
-                if watchers.len() != count as usize {
-                    watchers.clear();
-                    agent.edit_view(|view| forget_cards(&mut view.gpus));
-                    watchers.extend((0..count).map(|index| Watcher::start(&agent, &driver, index)));
-                    let heard = agent.wait_for(|view| {
-                        (view.gpus.cards.len() + view.gpus.silent.len() >= count as usize).then_some(())
-                    });
-                    let _ = timeout(STRAGGLER, heard).await;
-                    let channels = agent.view().gpus.install.as_ref().map(|install| imex.channels(&agent, install));
-                    agent.edit_view(|view| view.gpus.channels = channels.unwrap_or_default());
+                if held(watchers).len() != count as usize {
+                    watch_cards(agent, &driver, count, watchers).await;
                 }
                 loaded = Some(driver);
+                let channels = imex.channels(agent);
+                agent.edit_view(|view| view.gpus.channels = channels);
                 let written = block_in_place(|| agent.cdi.write_accelerators(|| agent.view()));
                 agent.edit_view(|view| view.gpus.surveyed = true);
                 agent.report("DiscoveryFailed/cdi", written.err().map(|error| describe(&*error))).await;
             }
             Err(error) => {
-                watchers.clear();
-                agent.cards.all().clear();
+                held(watchers).clear();
+                held(&agent.cards.0).clear();
+                // Faults are held against the cards until they are seen to be well.
                 agent.edit_view(|view| {
-                    view.gpus = Gpus { surveyed: true, trouble: Some(describe(&*error)), ..Gpus::default() }
+                    let (faults, trouble) = (std::mem::take(&mut view.gpus.faults), Some(describe(&*error)));
+                    view.gpus = Gpus { surveyed: true, trouble, faults, ..Gpus::default() };
                 });
             }
         }
@@ -113,8 +118,30 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
             () = sleep(if loaded.is_some() || has_none { INTERVAL } else { RETRY }) => {}
             () = agent.driver_doubted.notified() => {}
         }
-        watchers.iter().for_each(|watcher| watcher.check(&agent));
     }
+}
+
+/// NVML numbers the cards afresh when one comes or goes, so all get new watchers. One that none of them finds is lost.
+async fn watch_cards(agent: &Arc<Agent>, driver: &Arc<Driver>, count: u32, watchers: &Mutex<Vec<Watcher>>) {
+    held(watchers).clear();
+    agent.edit_view(|view| view.gpus.silent.clear());
+    *held(watchers) = (0..count).map(|index| Watcher::start(agent, driver, index)).collect();
+    let deadline = Instant::now() + STRAGGLER;
+    while Instant::now() < deadline && !held(watchers).iter().all(|watcher| watcher.has_reported()) {
+        sleep(Duration::from_millis(2)).await;
+    }
+    let found = Vec::from_iter(held(watchers).iter().filter_map(Watcher::uuid));
+    agent.edit_view(|view| {
+        for gpu in view.gpus.cards.values().filter(|gpu| !found.contains(&gpu.uuid)) {
+            view.gpus
+                .faults
+                .insert(gpu.uuid.clone(), vec![Fault { cause: Cause::Lost, within: None, since: Timestamp::now() }]);
+        }
+    });
+}
+
+fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("nothing panics while it holds this")
 }
 
 /// The driver's files may have been replaced since the last look, and a container cannot start without one of them.
@@ -125,10 +152,6 @@ pub async fn require_driver_files(agent: &Agent) -> Result<()> {
     agent.driver_doubted.notify_one();
     let whole = agent.wait_for(|view| (view.gpus.install.is_some() && missing(view).is_none()).then_some(()));
     timeout(STRAGGLER, whole).await.ok().with_context(|| format!("the driver's {file} is gone from the host"))
-}
-
-fn forget_cards(gpus: &mut Gpus) {
-    *gpus = Gpus { surveyed: gpus.surveyed, install: gpus.install.take(), ..Gpus::default() };
 }
 
 async fn look(agent: &Agent, loaded: Option<Arc<Driver>>) -> Result<Result<(Arc<Driver>, Install, u32)>> {
@@ -149,12 +172,11 @@ async fn look(agent: &Agent, loaded: Option<Arc<Driver>>) -> Result<Result<(Arc<
     Ok(looked?.map(|(install, count, driver)| (driver, install, count)).map_err(Into::into))
 }
 
-fn accept(agent: &Agent, install: Install, channels: Vec<berth_driver::DeviceNode>) -> Result<()> {
+fn accept(agent: &Agent, install: Install) -> Result<()> {
     if agent.view().gpus.install.as_ref() != Some(&install) {
         let linked = agent.programs.link(&agent.arguments.host_root, &install);
         linked.with_context(|| format!("linking the driver's programs in {}", agent.programs.0.display()))?;
     }
-    agent
-        .edit_view(|view| (view.gpus.install, view.gpus.trouble, view.gpus.channels) = (Some(install), None, channels));
+    agent.edit_view(|view| (view.gpus.install, view.gpus.trouble) = (Some(install), None));
     Ok(())
 }

@@ -30,8 +30,8 @@ const RETRY: Duration = Duration::from_secs(3);
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Target {
     partitions: Partitions,
-    /// Whether only one process, an MPS server, may use it.
-    exclusive: bool,
+    /// Exclusive for an MPS server that has it all, and open to all where it is shared.
+    compute_mode: Option<ComputeMode>,
     pub time_slice: Option<TimeSlice>,
 }
 
@@ -48,9 +48,15 @@ impl Target {
         let length = |slice: &TimeSlice| {
             [TimeSlice::Short, TimeSlice::Default, TimeSlice::Medium].iter().position(|it| it == slice).unwrap_or(3)
         };
+        let is_exclusive = record.layout.is_whole_under_mps() || holdings().any(|holding| holding.exclusive);
+        let is_shared = record.layout.cut == Cut::Whole
+            && record.layout.plugin.iter().any(|it| !it.replicas.is_empty())
+            || holdings().any(|holding| holding.part.is_share() || holding.time_slice.is_some());
         Self {
             partitions,
-            exclusive: record.layout.is_whole_under_mps() || holdings().any(|holding| holding.exclusive),
+            compute_mode: is_exclusive
+                .then_some(ComputeMode::EXCLUSIVE_PROCESS)
+                .or(is_shared.then_some(ComputeMode::DEFAULT)),
             time_slice: holdings().filter_map(|holding| holding.time_slice).min_by_key(length),
         }
     }
@@ -166,8 +172,8 @@ fn borrow(agent: &Agent, card: &Card, gpu: &Gpu) -> Result<(Target, Borrowed)> {
             ensure!(gpu.switches_mig_live(), "MIG is off, and turning it on would reset the GPU");
             borrowed.mig_mode = true;
         }
-        if target.exclusive && borrowed.compute_mode.is_none() && !gpu.mig_enabled() {
-            borrowed.compute_mode = Some(card.compute_mode()?);
+        if target.compute_mode.is_some() && borrowed.compute_mode.is_none() && !gpu.mig_enabled() {
+            borrowed.compute_mode = Some(card.compute_mode()?).filter(|mode| Some(*mode) != target.compute_mode);
         }
         if target.time_slice.is_some() && borrowed.time_slice.is_none() && !gpu.mig_enabled() {
             borrowed.time_slice = Some(agent.programs.time_slice(&gpu.uuid)?);
@@ -185,7 +191,7 @@ fn borrow(agent: &Agent, card: &Card, gpu: &Gpu) -> Result<(Target, Borrowed)> {
 
 fn give_back(agent: &Agent, card: &Card, gpu: &Gpu, target: &Target, borrowed: &mut Borrowed) -> Result<()> {
     let mut results = Vec::new();
-    if let Some(mode) = borrowed.compute_mode.filter(|_| !target.exclusive) {
+    if let Some(mode) = borrowed.compute_mode.filter(|_| target.compute_mode.is_none()) {
         results.push(card.set_compute_mode(mode).map(|()| borrowed.compute_mode = None));
     }
     if let Some(slice) = borrowed.time_slice.filter(|_| target.time_slice.is_none()) {
@@ -218,11 +224,13 @@ fn apply(agent: &Agent, card: &Card, gpu: &Gpu, target: &Target) -> Result<()> {
         created.inspect_err(|_| drop(card.destroy(partition))).with_context(|| format!("making {}", profile.name))
     };
     let created = Vec::from_iter(target.missing(gpu).into_iter().map(create));
-    if target.exclusive || target.time_slice.is_some() {
+    if target.compute_mode.is_some() || target.time_slice.is_some() {
         ensure!(!gpu.mig_enabled(), "it is still in MIG mode");
     }
-    if target.exclusive {
-        card.set_compute_mode(ComputeMode::EXCLUSIVE_PROCESS)?;
+    if let Some(mode) = target.compute_mode
+        && mode != card.compute_mode()?
+    {
+        card.set_compute_mode(mode)?;
     }
     if let Some(slice) = target.time_slice {
         agent.programs.set_time_slice(&gpu.uuid, slice)?;

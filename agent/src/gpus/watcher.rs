@@ -1,7 +1,7 @@
 //! One card's thread: it waits for the card's events, takes its pulse between them, and keeps the view up to date.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, Weak},
+    sync::{Arc, Mutex, Weak},
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -13,6 +13,7 @@ use k8s_openapi::jiff::Timestamp;
 use super::{
     PATIENCE, Turn,
     health::{Cause, Health},
+    held,
 };
 use crate::{agent::Agent, view::View};
 
@@ -48,17 +49,22 @@ impl Watcher {
         Self(known)
     }
 
+    pub fn uuid(&self) -> Option<String> {
+        held(&self.0).uuid.clone()
+    }
+
+    pub fn has_reported(&self) -> bool {
+        let known = held(&self.0);
+        known.uuid.is_some() || !known.health.is_well()
+    }
+
     /// Takes out a card whose thread is stuck.
     pub fn check(&self, agent: &Agent) {
-        let mut known = lock(&self.0);
+        let mut known = held(&self.0);
         if known.heard.elapsed() > HUNG {
             known.fail(agent, Cause::Silent("NVML hangs".into()));
         }
     }
-}
-
-fn lock(known: &Mutex<Known>) -> MutexGuard<'_, Known> {
-    known.lock().expect("nothing panics while it holds what is known of a card")
 }
 
 impl Known {
@@ -83,7 +89,7 @@ impl Thread {
     /// Returns `None` if the watcher is gone.
     fn note(&self, act: impl FnOnce(&mut Known)) -> Option<()> {
         let known = self.known.upgrade()?;
-        let mut known = lock(&known);
+        let mut known = held(&known);
         known.heard = Instant::now();
         act(&mut known);
         known.publish(&self.agent);
@@ -113,6 +119,12 @@ impl Thread {
         loop {
             let mut is_well = true;
             let noted = self.note(|known| {
+                if known.uuid.is_none() {
+                    known.health.resume(
+                        self.agent.view().gpus.faults.get(&uuid).cloned().unwrap_or_default(),
+                        Timestamp::now(),
+                    );
+                }
                 known.health.answered(vitals, needs_reset, Timestamp::now());
                 // A job that never gives the turn back makes the card as useless as a stuck watcher would.
                 if rescanned.elapsed() > RESCAN + PATIENCE {
@@ -157,7 +169,8 @@ impl Thread {
 
     /// Waits for any job that has the card's old handle.
     fn turn(&self, uuid: &str, card: &Arc<Card>) -> Turn {
-        let turn = self.agent.cards.all().entry(uuid.into()).or_insert_with(|| Arc::new(card.clone().into())).clone();
+        let turn =
+            held(&self.agent.cards.0).entry(uuid.into()).or_insert_with(|| Arc::new(card.clone().into())).clone();
         *turn.blocking_lock() = card.clone();
         turn
     }

@@ -147,7 +147,7 @@ impl Plugin {
             if let Some(daemon) = mps::of_replicas(&accelerator.id, &offer) {
                 edits = mps::edits(&self.agent, &daemon);
             }
-            names.extend(accelerator.uuid(offer.part).map(|uuid| cdi::accelerator_id(accelerator.model.kind, uuid)));
+            names.insert(cdi::accelerator_id(accelerator, offer.part));
             books.allocated.insert(accelerator.unit(&offer));
         }
         let mount = |(from, to): (std::path::PathBuf, &str)| Mount {

@@ -64,6 +64,12 @@ pub fn devices(pod: &Listed) -> BTreeSet<(&str, &str)> {
     all.flat_map(|it| it.device_ids.iter().map(|id| (it.resource_name.as_str(), id.as_str()))).collect()
 }
 
+/// Those that are prepared for it, as `NAMESPACE/NAME`.
+pub fn claims(pod: &Listed) -> BTreeSet<String> {
+    let all = pod.containers.iter().flat_map(|container| &container.claims);
+    all.map(|claim| format!("{}/{}", claim.namespace, claim.name)).collect()
+}
+
 /// With the `NAMESPACE/NAME` of the pod.
 pub fn in_use(view: &View, listed: &[Listed]) -> BTreeMap<Unit, String> {
     let (all, mut units) = (view.accelerators(), BTreeMap::new());

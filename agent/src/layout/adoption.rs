@@ -6,10 +6,10 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use berth_api::{device::text, events::Severity, inventory::Inventory, names::INVENTORY_ANNOTATION, report::describe};
 use berth_driver::gpu::{ComputeMode, TimeSlice};
-use berth_layout::{Cut, Layout, MAX_COPIES, MIG_RESOURCE, Part, Plugin, Replicas};
+use berth_layout::{Cut, Layout, MAX_COPIES, MIG_RESOURCE, Part, Plugin, Replicas, is_accelerator};
 use futures::future::try_join_all;
 use kube::{api::GetParams, core::Request};
 use serde::de::IgnoredAny;
@@ -29,6 +29,7 @@ use crate::{
 };
 
 const RETRY: Duration = Duration::from_secs(2);
+const DOUBTS: u32 = 5;
 const KARPENTER_LABEL: &str = "karpenter.sh/nodepool";
 const AUTOSCALER_STATUS: &str = "cluster-autoscaler-status";
 
@@ -38,7 +39,7 @@ struct Evidence {
     plugged: Vec<(String, String)>,
     /// Whether there may be more of those.
     doubtful: bool,
-    /// The claims of the node's pods, and whether a pod has started on each.
+    /// The claims of the node's pods, and whether the kubelet has had each prepared.
     claims: Vec<(Allocation, bool)>,
 }
 
@@ -67,7 +68,28 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
 }
 
 async fn adopt(agent: &Agent) -> Result<()> {
-    let (evidence, plugin_first) = tokio::try_join!(gather(agent), plugin_first(agent))?;
+    let (mut evidence, plugin_first) = tokio::try_join!(gather(agent), plugin_first(agent))?;
+    let view = agent.view();
+    let all = view.accelerators();
+    if all.iter().any(|accelerator| accelerator.record().is_none()) {
+        // A kubelet that has just started soon knows more.
+        for _ in 0..DOUBTS {
+            if evidence.doubtful {
+                sleep(RETRY).await;
+                evidence = gather(agent).await?;
+            }
+        }
+        // A UUID that is not known is that of hardware which is gone.
+        let is_strange = |(resource, id): &&(String, String)| {
+            is_accelerator(resource)
+                && !id.starts_with("GPU-")
+                && !id.starts_with("MIG-")
+                && !all.iter().any(|it| it.answers_to(id))
+        };
+        if let Some((resource, id)) = evidence.plugged.iter().find(is_strange) {
+            bail!("a pod has {resource} {id:?}, which could be any card; let it end");
+        }
+    }
     let mut books = agent.books().await;
     let mut view = View::clone(&agent.view());
     view.records.plugin_first = Some(plugin_first);
@@ -84,7 +106,8 @@ async fn gather(agent: &Agent) -> Result<Evidence> {
     let objects = try_join_all(names.iter().map(|name| claims::get(agent, name))).await?;
     let driver = if agent.view().gpus.cards.is_empty() { Driver::Tpu } else { Driver::Gpu };
     let claims = names.into_iter().zip(objects).filter_map(|(name, object)| {
-        let started = bound.iter().any(|pod| pod.containers().next().is_some() && pod.claims().any(|it| it == name));
+        let started = listed.iter().any(|pod| pod_resources::claims(pod).contains(&name))
+            || bound.iter().any(|pod| pod.containers().next().is_some() && pod.claims().any(|it| it == name));
         Some((Allocation::read(object?, name, driver, &agent.arguments.node_name).ok()?, started))
     });
     Ok(Evidence {
@@ -108,12 +131,8 @@ async fn plugin_first(agent: &Agent) -> Result<bool> {
     if let Some(settled) = view.records.plugin_first.or(earlier) {
         return Ok(settled);
     }
-    let resources = view.node.iter().flat_map(|node| &node.resources);
-    if resources.into_iter().any(|it| {
-        it.starts_with(MIG_RESOURCE)
-            || view.accelerators().iter().any(|card| it.starts_with(card.model.kind.resource()))
-    }) || view.label(KARPENTER_LABEL).is_some()
-    {
+    let has_served = view.node.iter().flat_map(|node| &node.resources).any(|resource| is_accelerator(resource));
+    if has_served || view.label(KARPENTER_LABEL).is_some() {
         return Ok(true);
     }
     let request =
@@ -138,8 +157,12 @@ fn enter(config: &Config, view: &View, evidence: &Evidence, has_daemon: impl Fn(
         let claimed =
             || evidence.claims.iter().flat_map(|(it, _)| &it.devices).filter(|it| accelerator.answers_to(&it.device));
         let has_claimed = |layout: &Layout| claimed().all(|it| accelerator.find(layout, None, &it.device).is_some());
+        let parts = |cut: &Cut| cut.parts(&accelerator.model);
         // The kubelet keeps its own account of a device plugin's devices, so that side is safe when in doubt.
-        let is_safe = |layout: &Layout| !evidence.doubtful || layout.plugin.is_some() || claimed().next().is_some();
+        let is_safe = |layout: &Layout| {
+            let is_as_found = layout.plugin.is_some() && parts(&layout.cut) == parts(&accelerator.found_cut());
+            !evidence.doubtful || is_as_found || claimed().next().is_some()
+        };
         let candidates = candidates(config, accelerator, &Vec::from_iter(plugged()));
         let fitting = || candidates.iter().filter(|layout| has_plugged(layout));
         let layout = fitting().find(|it| has_claimed(it) && is_safe(it)).or(fitting().next()).or(candidates.last());
@@ -155,7 +178,11 @@ fn enter(config: &Config, view: &View, evidence: &Evidence, has_daemon: impl Fn(
                 holding.mps.take_if(|mps| !has_daemon(&mps.daemon));
                 holding
             };
-            let claim = Claim { name: allocation.name.clone(), holdings: holdings.into_iter().map(own).collect() };
+            let claim = Claim {
+                name: allocation.name.clone(),
+                holdings: holdings.into_iter().map(own).collect(),
+                adopted: true,
+            };
             records.accelerator_claims.insert(allocation.uid.clone(), claim);
         }
     }
@@ -279,7 +306,7 @@ mod tests {
     }
 
     #[test]
-    fn only_claims_that_a_pod_has_started_on_are_entered() {
+    fn only_claims_that_were_prepared_are_entered() {
         let claims = [("gpu-0", true), ("gpu-1", false), ("gpu-2-mig-3g40gb-9-4", true), ("gpu-77", true)];
         assert_eq!(adopted(&[], &claims, false).1, 2);
     }

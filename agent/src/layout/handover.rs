@@ -28,7 +28,7 @@ use super::wanted;
 use crate::{
     accelerator::Accelerator,
     agent::{Agent, patiently},
-    claims::orphans,
+    claims::{self, orphans},
     kubelet::pod_resources,
     ledger::Record,
     node, pods,
@@ -56,12 +56,14 @@ struct Use {
     by_plugin: BTreeMap<Unit, String>,
     /// Why any of the device plugin's devices may be in use.
     doubt: Option<String>,
+    /// The accelerators on which a deleted pod still runs.
+    strays: BTreeSet<String>,
     /// The claim that the scheduler has given each device to, by the device's name.
     allocated: BTreeMap<String, String>,
 }
 
 pub async fn follow(agent: Arc<Agent>) -> Result<()> {
-    let (mut views, mut swept) = (agent.views(), Instant::now());
+    let (mut views, mut swept, mut allocated) = (agent.views(), Instant::now(), BTreeMap::new());
     loop {
         let view = views.borrow_and_update().clone();
         let (changes, known) = (changes(&agent, &view), Use { by_plugin: view.plugin_use.clone(), ..Use::default() });
@@ -80,7 +82,7 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
             }
             continue;
         }
-        let done = attempt(&agent, &changes).await;
+        let done = attempt(&agent, &changes, &mut allocated).await;
         agent.report("LayoutBlocked", done.as_ref().err().map(|error| describe(&**error))).await;
         if !matches!(done, Ok(true)) {
             sleep(RETRY).await;
@@ -102,6 +104,9 @@ fn changes<'a>(agent: &Agent, view: &'a View) -> Vec<Change<'a>> {
 impl Change<'_> {
     fn user(&self, offer: &Offer, known: &Use) -> Option<String> {
         let Accelerator { view, id, .. } = &self.accelerator;
+        if known.strays.contains(id) {
+            return Some("a deleted pod that still runs".into());
+        }
         if offer.resource.is_some() {
             return known
                 .by_plugin
@@ -113,6 +118,14 @@ impl Change<'_> {
             view.records.holdings(id).find(|(_, holding)| holding.part == offer.part).map(|(claim, _)| &claim.name);
         let claim = holder.or_else(|| known.allocated.get(&self.accelerator.device_name(offer.part)))?;
         Some(format!("ResourceClaim {claim}"))
+    }
+
+    /// The names of the devices that it takes out of the slices.
+    fn leaving_slices(&self) -> impl Iterator<Item = String> {
+        self.leaving
+            .iter()
+            .filter(|offer| offer.resource.is_none())
+            .map(|offer| self.accelerator.device_name(offer.part))
     }
 
     fn blocker(&self, known: &Use) -> Option<String> {
@@ -141,35 +154,49 @@ fn to_withdraw(changes: &[Change<'_>], known: &Use) -> BTreeSet<Unit> {
     units
 }
 
-/// Returns whether all was done that the view had shown could be.
-async fn attempt(agent: &Arc<Agent>, planned: &[Change<'_>]) -> Result<bool> {
-    let leaves =
-        |by_plugin| planned.iter().flat_map(|it| &it.leaving).any(|offer| offer.resource.is_some() == by_plugin);
+/// Returns whether all was done that the view had shown could be. `allocated` keeps, between attempts, the claims that
+/// were found in the way, so that those alone are looked at again.
+async fn attempt(agent: &Arc<Agent>, planned: &[Change<'_>], allocated: &mut BTreeMap<String, String>) -> Result<bool> {
+    let leaves = |changes: &[&Change<'_>], by_plugin| {
+        changes.iter().flat_map(|it| &it.leaving).any(|it| it.resource.is_some() == by_plugin)
+    };
+    let by_plugin = leaves(&Vec::from_iter(planned), true);
     agent.books().await.allocated.clear();
-    let mut known = ask_kubelet(agent, leaves(true)).await?;
+    *allocated = still_allocated(agent, allocated).await?;
+    let mut known = Use { allocated: allocated.clone(), ..ask_kubelet(agent, by_plugin).await? };
     let mut withdrawn = to_withdraw(planned, &known);
-    if lower_allocatable(agent, &withdrawn).await? {
+    let shrinking = withdrawn
+        .difference(&agent.view().withdrawn)
+        .filter_map(|(_, offer)| offer.resource.clone())
+        .collect::<BTreeSet<_>>();
+    if !shrinking.is_empty() {
+        lower_allocatable(agent, &shrinking, &withdrawn).await?;
         sleep(NOTICE).await;
-        known = ask_kubelet(agent, true).await?;
+        known = Use { allocated: known.allocated, ..ask_kubelet(agent, true).await? };
         withdrawn = &withdrawn & &to_withdraw(planned, &known);
     }
     agent.edit_view(|view| (view.withdrawn, view.blockers) = (withdrawn.clone(), blockers(planned, &known)));
+    // The kubelet may have put its own count back meanwhile.
+    lower_allocatable(agent, &shrinking, &withdrawn).await?;
     let is_ready = |change: &&Change<'_>| {
         change.blocker(&known).is_none()
             && change.leaving.iter().all(|it| withdrawn.contains(&change.accelerator.unit(it)))
     };
     let ready = Vec::from_iter(planned.iter().filter(is_ready));
     if ready.is_empty() {
-        return Ok(known.doubt.is_none());
+        return Ok(known.doubt.is_none() && known.strays.is_empty() && known.allocated.is_empty());
     }
 
-    if leaves(true) || leaves(false) {
+    if ready.iter().any(|change| !change.leaving.is_empty()) {
         await_unpublished(agent, &ready).await?;
         sleep(SETTLE).await;
-        known = ask_kubelet(agent, leaves(true)).await?;
+        known = Use { allocated: known.allocated, ..ask_kubelet(agent, by_plugin).await? };
     }
-    if leaves(false) {
-        known.allocated = allocations(agent).await?;
+    if leaves(&ready, false) {
+        let leaving = BTreeSet::from_iter(planned.iter().flat_map(Change::leaving_slices));
+        *allocated = allocations(agent).await?;
+        allocated.retain(|device, _| leaving.contains(device));
+        known.allocated.clone_from(allocated);
     }
     let mut books = agent.books().await;
     known.by_plugin.extend(books.allocated.iter().map(|unit| (unit.clone(), "that is starting".into())));
@@ -223,16 +250,15 @@ async fn ask_kubelet(agent: &Agent, matters: bool) -> Result<Use> {
     let unlisted = pod_resources::unaccounted(&bound, &listed).map(|pod| &pod.metadata);
     let unlisted =
         unlisted.map(|pod| format!("pod {}/{}, whose devices the kubelet does not list", pod.namespace, pod.name));
-    let stray = (agent.gpu_users.any_stray(&bound) == Some(true)).then(|| "a deleted pod that still runs".into());
-    Ok(Use { by_plugin: agent.view().plugin_use.clone(), doubt: unlisted.or(stray), ..Use::default() })
+    let strays = agent.gpu_users.strays(&agent.view(), &bound).unwrap_or_default();
+    Ok(Use { by_plugin: agent.view().plugin_use.clone(), doubt: unlisted, strays, ..Use::default() })
 }
 
 /// The kubelet fails for good a pod that is bound for a device which it no longer has, and it updates the Node only
-/// every ten seconds. So the scheduler is told first. Returns whether there was anything to tell.
-async fn lower_allocatable(agent: &Agent, withdrawn: &BTreeSet<Unit>) -> Result<bool> {
+/// every ten seconds. So the scheduler is told first.
+async fn lower_allocatable(agent: &Agent, resources: &BTreeSet<String>, withdrawn: &BTreeSet<Unit>) -> Result<()> {
     let view = agent.view();
-    let resources = withdrawn.difference(&view.withdrawn).filter_map(|(_, offer)| offer.resource.as_ref());
-    let mut left = BTreeMap::from_iter(resources.map(|resource| (resource, 0)));
+    let mut left = BTreeMap::from_iter(resources.iter().map(|resource| (resource, 0)));
     for accelerator in view.accelerators() {
         for offer in accelerator
             .on_offer()
@@ -252,14 +278,11 @@ async fn lower_allocatable(agent: &Agent, withdrawn: &BTreeSet<Unit>) -> Result<
     if !allocatable.is_empty() {
         node::patch_status(agent, json!({ "allocatable": allocatable })).await?;
     }
-    Ok(!allocatable.is_empty())
+    Ok(())
 }
 
 async fn await_unpublished(agent: &Agent, changes: &[&Change<'_>]) -> Result<()> {
-    let by_dra = changes
-        .iter()
-        .flat_map(|it| it.leaving.iter().filter(|offer| offer.resource.is_none()).map(move |offer| (it, offer)));
-    let names = BTreeSet::from_iter(by_dra.map(|(change, offer)| change.accelerator.device_name(offer.part)));
+    let names = BTreeSet::from_iter(changes.iter().flat_map(|change| change.leaving_slices()));
     let gone = agent.wait_for(|view| {
         (!view.published.is_empty() && view.published.values().all(|published| published.is_disjoint(&names)))
             .then_some(())
@@ -270,17 +293,29 @@ async fn await_unpublished(agent: &Agent, changes: &[&Change<'_>]) -> Result<()>
     Ok(())
 }
 
+async fn still_allocated(agent: &Agent, earlier: &BTreeMap<String, String>) -> Result<BTreeMap<String, String>> {
+    let mut still = BTreeMap::new();
+    for name in BTreeSet::from_iter(earlier.values()) {
+        still.extend(claims::get(agent, name).await?.iter().flat_map(|claim| taken_here(agent, claim)));
+    }
+    still.retain(|device, _| earlier.contains_key(device));
+    Ok(still)
+}
+
+/// The name of each device, and that of the claim.
+fn taken_here(agent: &Agent, claim: &ResourceClaim) -> Vec<(String, String)> {
+    let name = format!("{}/{}", claim.namespace().unwrap_or_default(), claim.name_any());
+    let here = devices_in(claim, &agent.arguments.node_name).filter(|device| takes(device));
+    here.map(|device| (device.device.clone(), name.clone())).collect()
+}
+
 /// Claims cannot be selected by node, so this pages through them all.
 async fn allocations(agent: &Agent) -> Result<BTreeMap<String, String>> {
     let (claims, mut params) = (Api::<ResourceClaim>::all(agent.client.clone()), ListParams::default().limit(500));
     let mut names = BTreeMap::new();
     loop {
         let page = patiently(claims.list(&params)).await?;
-        for claim in &page {
-            let name = format!("{}/{}", claim.namespace().unwrap_or_default(), claim.name_any());
-            let here = devices_in(claim, &agent.arguments.node_name).filter(|device| takes(device));
-            names.extend(here.map(|device| (device.device.clone(), name.clone())));
-        }
+        names.extend(page.iter().flat_map(|claim| taken_here(agent, claim)));
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {
             return Ok(names);

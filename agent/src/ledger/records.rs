@@ -51,6 +51,8 @@ pub struct Claim {
     /// With its namespace.
     pub name: String,
     pub holdings: Vec<Holding>,
+    /// Whether it was found in use, and so perhaps prepared by another program.
+    pub adopted: bool,
 }
 
 /// One device of a claim.
@@ -145,7 +147,10 @@ impl Records {
             bail!(Held { device: device.into(), holder: holder.name.clone() });
         }
         let claim = self.accelerator_claims.entry(uid.into());
-        claim.or_insert_with(|| Claim { name: name.into(), holdings: Vec::new() }).holdings.push(holding);
+        claim
+            .or_insert_with(|| Claim { name: name.into(), holdings: Vec::new(), adopted: false })
+            .holdings
+            .push(holding);
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 //!
 //! The slices are watched, because the kubelet deletes them whenever it starts.
 
-use std::{pin::pin, sync::Arc};
+use std::{collections::BTreeSet, pin::pin, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use berth_api::{
@@ -19,7 +19,7 @@ use kube::{
     api::{DeleteParams, PostParams},
     runtime::{WatchStreamExt, reflector, watcher},
 };
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep_until};
 
 use super::{
     RETRY, accelerators, nics,
@@ -41,7 +41,9 @@ pub async fn keep(agent: Arc<Agent>, driver: Driver) -> Result<()> {
     let (store, writer) = reflector::store();
     let config = watcher::Config::default().fields(&selector(&agent, driver));
     let mut events = pin!(watcher(api.clone(), config).default_backoff().reflect(writer));
-    let (mut views, mut listed, mut failed) = (agent.views(), false, false);
+    let (mut views, mut listed) = (agent.views(), false);
+    // The watch shows a write slice by slice. Judged halfway, the pool would look wrong, and be written again.
+    let (mut awaited, mut pause) = (None::<BTreeSet<Option<String>>>, None);
     loop {
         tokio::select! {
             event = events.next() => match event.context("the watch of ResourceSlices ended")? {
@@ -49,8 +51,13 @@ pub async fn keep(agent: Arc<Agent>, driver: Driver) -> Result<()> {
                 Err(error) => tracing::warn!(error = describe(&error), "cannot watch ResourceSlices"),
             },
             changed = views.changed() => changed?,
-            () = sleep(RETRY), if failed => {}
+            () = sleep_until(pause.unwrap_or_else(Instant::now)), if pause.is_some() => {}
         }
+        let versions = || BTreeSet::from_iter(store.state().iter().map(|slice| slice.resource_version()));
+        if pause.is_some_and(|end| Instant::now() < end) && awaited != Some(versions()) {
+            continue;
+        }
+        (awaited, pause) = (None, None);
         let view = agent.view();
         let (true, Some(node), Some(groups)) = (listed, &view.node, groups(&view, driver)) else { continue };
         let contents = pool::divide(groups, view.features.is_some_and(Features::has_counter_slices));
@@ -59,22 +66,20 @@ pub async fn keep(agent: Arc<Agent>, driver: Driver) -> Result<()> {
             let names = stored.iter().flat_map(|slice| &slice.spec.devices).flatten().map(|device| device.name.clone());
             agent.edit_view(|view| drop(view.published.insert(driver, names.collect())));
         }
-        let written = match revise(node, driver, &contents, &stored) {
-            Some(slices) => patiently(write(&agent, &api, slices, &stored)).await,
-            None => Ok(()),
+        let Some(slices) = revise(node, driver, &contents, &stored) else {
+            agent.readiness.reach(Milestone::Published(driver));
+            continue;
         };
-        failed = written.is_err();
-        match written {
-            Ok(()) => agent.readiness.reach(Milestone::Published(driver)),
-            // The watch has yet to show an earlier write.
+        match patiently(write(&agent, &api, slices, &stored)).await {
+            Ok(versions) => awaited = Some(versions),
+            // The watch has yet to show another's write.
             Err(error) if matches!(refusal(&*error), Some(404 | 409)) => {}
             Err(error) => {
-                agent
-                    .report("PublishFailed", Some(format!("slices of {}: {}", driver.name(), describe(&*error))))
-                    .await;
-                sleep(RETRY).await;
+                let trouble = format!("slices of {}: {}", driver.name(), describe(&*error));
+                agent.report("PublishFailed", Some(trouble)).await;
             }
         }
+        pause = Some(Instant::now() + RETRY);
     }
 }
 
@@ -123,12 +128,14 @@ fn slices(node: &Node, driver: Driver, contents: &[ResourceSliceSpec], generatio
     contents.iter().enumerate().map(slice).collect()
 }
 
+/// Returns the slices' new versions.
 async fn write(
     agent: &Agent,
     api: &Api<ResourceSlice>,
     slices: Vec<ResourceSlice>,
     stored: &[Arc<ResourceSlice>],
-) -> Result<()> {
+) -> Result<BTreeSet<Option<String>>> {
+    let mut versions = BTreeSet::new();
     for old in stored.iter().filter(|old| slices.iter().all(|new| new.name_any() != old.name_any())) {
         api.delete(&old.name_any(), &DeleteParams::default()).await?;
     }
@@ -144,13 +151,15 @@ async fn write(
             agent.features_doubted.notify_one();
         }
         // Partitions without their counters, or a failed device without its taint, must not stand.
-        if kept?.spec != slice.spec {
+        let kept = kept?;
+        versions.insert(kept.resource_version());
+        if kept.spec != slice.spec {
             api.delete(&name, &DeleteParams::default()).await?;
             bail!("the API server dropped fields of {name}");
         }
         tracing::info!(slice = name, devices = slice.spec.devices.map_or(0, |devices| devices.len()), "published");
     }
-    Ok(())
+    Ok(versions)
 }
 
 #[cfg(test)]

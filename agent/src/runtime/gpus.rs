@@ -1,16 +1,20 @@
-//! Which containers have Berth's GPUs.
+//! Which containers have which accelerators, whoever gave them.
 //!
 //! A pod that is deleted by force is gone from the API server and from the kubelet's lists while its containers
 //! still run. Only the runtime knows of it.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{Mutex, MutexGuard},
 };
 
 use berth_proto::nri;
 
-use crate::{cdi, pods::Pod};
+use crate::{
+    accelerator::{Accelerator, Hardware},
+    pods::Pod,
+    view::View,
+};
 
 /// On the API server's copy of a static pod: the UID that the runtime knows it by.
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
@@ -20,8 +24,8 @@ pub struct Users(Mutex<Known>);
 
 #[derive(Default)]
 struct Known {
-    /// Pods' UIDs, by container.
-    pods: BTreeMap<String, String>,
+    /// By container: its pod's UID, and its device nodes and UUIDs.
+    containers: BTreeMap<String, (String, Vec<String>)>,
     complete: bool,
 }
 
@@ -30,14 +34,19 @@ impl Users {
         self.0.lock().expect("nothing panics while it holds the list")
     }
 
-    pub(super) fn saw(&self, container: nri::Container) {
-        if container.hooks.iter().any(|arguments| cdi::is_gpu_hook(arguments)) {
-            self.known().pods.insert(container.id, container.pod_uid);
+    pub(super) fn saw(&self, nri::Container { id, pod_uid, mut devices, env }: nri::Container) {
+        devices.retain(|path| path.starts_with("/dev/nvidia") || path.starts_with("/dev/vfio/"));
+        // NVIDIA's own runtime adds the nodes later, going by this.
+        let listed =
+            env.iter().filter_map(|it| it.strip_prefix("NVIDIA_VISIBLE_DEVICES=")).flat_map(|it| it.split(','));
+        devices.extend(listed.filter(|name| name.contains('-')).map(String::from));
+        if !devices.is_empty() {
+            self.known().containers.insert(id, (pod_uid, devices));
         }
     }
 
     pub(super) fn ended(&self, container_id: &str) {
-        self.known().pods.remove(container_id);
+        self.known().containers.remove(container_id);
     }
 
     pub(super) fn complete(&self) {
@@ -48,12 +57,23 @@ impl Users {
         *self.known() = Known::default();
     }
 
-    /// Whether a pod that is not among `bound` may be running on a GPU. `None` without the runtime's word.
-    pub fn any_stray(&self, bound: &[Pod]) -> Option<bool> {
+    /// The ids of the accelerators on which a pod runs that is not among `bound`. `None` without the runtime's word.
+    pub fn strays(&self, view: &View, bound: &[Pod]) -> Option<BTreeSet<String>> {
         let is = |pod: &Pod, uid: &String| {
             pod.metadata.uid == *uid || pod.metadata.annotations.get(MIRROR_ANNOTATION) == Some(uid)
         };
         let known = self.known();
-        known.complete.then(|| known.pods.values().any(|uid| !bound.iter().any(|pod| is(pod, uid))))
+        let strays = known.containers.values().filter(|(uid, _)| !bound.iter().any(|pod| is(pod, uid)));
+        let names = Vec::from_iter(strays.flat_map(|(_, devices)| devices));
+        let is_used = |accelerator: &Accelerator<'_>| {
+            let node = match accelerator.hardware {
+                Hardware::Gpu(gpu) => Some(gpu.device_node()),
+                Hardware::Tpu(tpu) => tpu.nodes.clone().map(|[own, _]| own),
+            };
+            names
+                .iter()
+                .any(|name| accelerator.answers_to(name) || node.as_ref().is_some_and(|node| node.path == ***name))
+        };
+        known.complete.then(|| view.accelerators().into_iter().filter(is_used).map(|it| it.id).collect())
     }
 }

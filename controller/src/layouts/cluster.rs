@@ -7,7 +7,7 @@ use berth_api::{
     inventory::Inventory,
     names::{GPU_DRIVER, INVENTORY_ANNOTATION, REQUESTS_ANNOTATION, TPU_DRIVER},
 };
-use berth_layout::{Offer, Part, is_part_of};
+use berth_layout::{Offer, Part, is_accelerator, is_part_of};
 use berth_planner::{
     Amount, Key, Labels, Resources, Taint,
     layouts::{self, Card, Layouts, Requests, Taken},
@@ -94,9 +94,7 @@ impl Cluster {
         requests.insert("pods".into(), Amount::units(1));
         if let Some(node) = spec.node_name {
             // Its claim shows what DRA gave it for its limits.
-            requests.retain(|resource, _| {
-                status.extended_resource_claim_status.is_none() || !needs::is_accelerator(resource)
-            });
+            requests.retain(|resource, _| status.extended_resource_claim_status.is_none() || !is_accelerator(resource));
             self.bound.insert(key, (node, requests));
             return;
         }
@@ -105,7 +103,7 @@ impl Cluster {
         let made = status.resource_claim_statuses.iter().flatten().map(|claim| &claim.resource_claim_name);
         let names = spec.resource_claims.iter().flatten().map(|claim| &claim.resource_claim_name).chain(made).flatten();
         let claims = Vec::from_iter(names.map(|name| Key::new(&key.namespace, name)));
-        let may_need = !claims.is_empty() || requests.keys().any(|resource| needs::is_accelerator(resource));
+        let may_need = !claims.is_empty() || requests.keys().any(|resource| is_accelerator(resource));
         if may_need && metadata.deletion_timestamp.is_none() && status.conditions.iter().flatten().any(is_refused) {
             let pod = layouts::Pod {
                 key: key.clone(),
@@ -189,7 +187,7 @@ impl Cluster {
         for (node, requests) in self.bound.values() {
             let Some(node) = nodes.get_mut(node) else { continue };
             for (resource, amount) in requests {
-                if needs::is_accelerator(resource) {
+                if is_accelerator(resource) {
                     let total = node.limits.entry(resource.clone()).or_default();
                     *total = total.saturating_add(needs::count(*amount));
                 } else if let Some(free) = node.free.get_mut(resource) {
@@ -223,7 +221,8 @@ impl Node {
                 wanted: it.wanted.as_ref().unwrap_or(&it.layout).clone(),
                 requested: requested.cloned(),
                 freedom: it.on_demand,
-                healthy: it.healthy,
+                // One that cannot be given the layout in force is no better than one that has failed.
+                healthy: it.healthy && !(it.blocked.is_some() && it.wanted.is_none() && it.on_demand.is_some()),
                 taken,
             }
         };

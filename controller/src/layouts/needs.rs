@@ -6,7 +6,7 @@ use berth_api::{
     names::{GPU_DRIVER, TPU_DRIVER},
     quantity,
 };
-use berth_layout::{GPU_RESOURCE, MIG_RESOURCE, TPU_RESOURCE};
+use berth_layout::is_accelerator;
 use berth_planner::{
     Amount,
     layouts::{Ask, Group, Need, Pod},
@@ -20,10 +20,6 @@ use super::{
 
 /// The attributes that the devices of one card, and no others, have in common.
 const OF_ONE_CARD: [&str; 2] = ["gpu.nvidia.com/parentUUID", "resource.kubernetes.io/pciBusID"];
-
-pub fn is_accelerator(resource: &str) -> bool {
-    resource.starts_with(GPU_RESOURCE) || resource.starts_with(MIG_RESOURCE) || resource == TPU_RESOURCE
-}
 
 pub fn count(amount: Amount) -> u32 {
     (amount.0 / 1000).try_into().unwrap_or(u32::MAX)

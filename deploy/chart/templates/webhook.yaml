@@ -36,7 +36,7 @@ webhooks:
           oldObject == null
           || object.spec != oldObject.spec
           || object.metadata.?labels[?"kueue.x-k8s.io/queue-name"] != oldObject.metadata.?labels[?"kueue.x-k8s.io/queue-name"]
-  - name: claims.berth.dev
+  - name: configs.berth.dev
     admissionReviewVersions: [v1]
     sideEffects: None
     # While Berth is down, a bad config is refused later, by the agent.
@@ -50,10 +50,28 @@ webhooks:
         resources: [resourceclaims, resourceclaimtemplates, deviceclasses]
         operations: [CREATE, UPDATE]
     matchConditions:
-      - name: has-a-config-or-a-share
+      - name: has-a-config
         expression: >-
-          [object.spec.?spec.orValue(object.spec)].map(spec, spec.?devices.orValue(spec)).exists(all,
-            all.?config.orValue([]).exists(it, it.?opaque.?driver.orValue("") == "gpu.nvidia.com")
-            || all.?requests.orValue([]).exists(request,
-              (request.?firstAvailable.orValue([]) + [request.?exactly.orValue({})]).exists(it,
-                it.?deviceClassName.orValue("") == "shared.gpu.berth.dev")))
+          [object.spec.?spec.orValue(object.spec)].exists(spec, spec.?devices.orValue(spec).?config.orValue([])
+            .exists(it, it.?opaque.?driver.orValue("") == "gpu.nvidia.com"))
+  - name: shares.berth.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # Without its selector, a request for memory may be dropped for good. Only one that lacks it comes here.
+    failurePolicy: Fail
+    clientConfig:
+      service: {name: berth-webhook, namespace: {{ quote .Release.Namespace }}, path: /mutate-resource-v1}
+    rules:
+      - apiGroups: [resource.k8s.io]
+        apiVersions: [v1]
+        resources: [resourceclaims, resourceclaimtemplates]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      - name: changes-the-spec
+        expression: oldObject == null || object.spec != oldObject.spec
+      - name: asks-for-memory
+        expression: >-
+          object.spec.?spec.orValue(object.spec).?devices.?requests.orValue([]).exists(request,
+            (request.?firstAvailable.orValue([]) + [request.?exactly.orValue({})]).exists(it,
+              it.?deviceClassName.orValue("") == "shared.gpu.berth.dev" && it.?capacity.?requests.?memory.hasValue()
+              && !it.?selectors.orValue([]).exists(s, s.?cel.?expression.orValue("").contains("memory.compareTo"))))

@@ -30,8 +30,8 @@ pub enum Event {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Vitals {
-    /// Since the card was last reset.
-    pub uncorrectable_errors: u64,
+    /// Since the card was last reset, if it keeps count.
+    pub uncorrectable_errors: Option<u64>,
 }
 
 pub struct Events<'a> {
@@ -57,7 +57,7 @@ impl Card {
     /// Takes a few tens of microseconds, and fails on a card that is lost.
     pub fn vitals(&self) -> Result<Vitals, Error> {
         self.memory(self.handle())?;
-        Ok(Vitals { uncorrectable_errors: self.ecc_errors(MemoryError::Uncorrected)?.unwrap_or(0) })
+        Ok(Vitals { uncorrectable_errors: self.ecc_errors(MemoryError::Uncorrected)? })
     }
 
     /// Whether the driver asks for a reset or a reboot. Those before version 570 never do.

@@ -15,7 +15,7 @@ use std::{
     fs::{self, File, Permissions, TryLockError},
     io::{self, Write},
     os::unix::fs::{MetadataExt, PermissionsExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     thread::sleep,
     time::{Duration, Instant},
@@ -66,12 +66,16 @@ impl Folder {
         self.0.join("shm")
     }
 
-    /// It is a file system of its own, so that clients can fill no other. They run as any user.
+    /// It is a file system of its own, so that clients can fill no other. They run as any user, and so does
+    /// their server.
     pub fn create(&self) -> io::Result<()> {
         fs::create_dir_all(&self.0)?;
         if fs::metadata(&self.0)?.dev() == fs::metadata(self.0.join(".."))?.dev() {
             let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
-            mount(Some("berth-mps"), &self.0, Some("tmpfs"), flags, Some("mode=700"))?;
+            let has_selinux = Path::new("/sys/fs/selinux/enforce").exists();
+            let options =
+                if has_selinux { "mode=711,context=system_u:object_r:container_file_t:s0" } else { "mode=711" };
+            mount(Some("berth-mps"), &self.0, Some("tmpfs"), flags, Some(options))?;
         }
         fs::create_dir_all(self.0.join("log"))?;
         [self.pipe(), self.shm()].iter().try_for_each(|folder| {

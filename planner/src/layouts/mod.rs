@@ -23,7 +23,7 @@ const RETURN: Duration = Duration::from_secs(120);
 /// How long the scheduler is given to use room: where a layout was changed for the pod, and where none was.
 const PATIENCE_AFTER_CHANGE: Duration = Duration::from_secs(40);
 const PATIENCE: Duration = Duration::from_secs(12);
-/// A node that did not take a pod is passed over for this long, and then for twice as long, up to 16 times.
+/// A node that did not take a pod is passed over for this long, and after several for up to four times as long.
 const REST: Duration = Duration::from_secs(60);
 /// One pod has layouts changed on no more than so many nodes at a time.
 const MAX_TRIES: usize = 3;
@@ -121,12 +121,14 @@ pub struct Layouts {
     tries: BTreeMap<Key, BTreeMap<String, Try>>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct Try {
     /// Since when the pod has had room there, and whether in layouts that are in force.
     room: Option<(Duration, bool)>,
     changed: bool,
-    refusals: u32,
+    refusals: usize,
+    /// The cards on which it had room in vain.
+    shunned: Vec<usize>,
     rest_until: Duration,
 }
 
@@ -149,17 +151,16 @@ impl Layouts {
                 .enumerate()
                 .map(|(index, node)| Plan::new(index, node, &mut self.menus, |card| is_cool(node, card))),
         );
-        let (mut earlier, mut hopeless) = (std::mem::take(&mut self.tries), None::<&Pod>);
+        let (mut earlier, mut hopeless, mut promises) = (std::mem::take(&mut self.tries), Vec::<&Pod>::new(), 0);
         for pod in pods {
             let mut tries = earlier.remove(&pod.key).unwrap_or_default();
-            // A job's pods are alike, and come together.
-            let is_hopeless = hopeless.is_some_and(|other| Pod { key: pod.key.clone(), ..other.clone() } == *pod);
-            if !is_hopeless
-                && self.tries.len() < MAX_PROMISES
-                && !promise(&mut plans, pod, &mut tries, selectors, now)
-                && tries.is_empty()
-            {
-                hopeless = Some(pod);
+            // Most pods that wait are like many others.
+            if promises < MAX_PROMISES && !hopeless.iter().any(|other| other.is_like(pod)) {
+                if promise(&mut plans, pod, &mut tries, selectors, now) {
+                    promises += 1;
+                } else if tries.is_empty() {
+                    hopeless.push(pod);
+                }
             }
             if !tries.is_empty() {
                 self.tries.insert(pod.key.clone(), tries);
@@ -193,45 +194,56 @@ fn promise<'a>(
     selectors: &mut impl Selectors,
     now: Duration,
 ) -> bool {
-    let is_open = |plan: &Plan<'_>, tries: &BTreeMap<String, Try>| {
-        tries.get(&plan.node.name).is_none_or(|it| now >= it.rest_until)
-    };
-    // The fullest first, so that whole nodes stay free.
-    let mut order = Vec::from_iter((0..plans.len()).filter(|index| is_open(&plans[*index], tries)));
-    order.sort_by_cached_key(|index| plans[*index].idle_cards());
+    let tried =
+        |tries: &BTreeMap<String, Try>, plan: &Plan<'_>| tries.get(&plan.node.name).cloned().unwrap_or_default();
+    // Those that have refused it least, and of those the fullest first, so that whole nodes stay free.
+    let mut order = Vec::from_iter((0..plans.len()).filter(|index| now >= tried(tries, &plans[*index]).rest_until));
+    order.sort_by_cached_key(|index| (tried(tries, &plans[*index]).refusals, plans[*index].idle_cards()));
+    let refusals: usize = tries.values().filter(|it| it.changed).map(|it| it.refusals).sum();
+    let rest = REST * (1 << (refusals / MAX_TRIES).min(2));
 
     // Every node that has room is timed at once, since the scheduler is refusing them all.
     let mut found = None;
     for index in &order {
-        let name = &plans[*index].node.name;
-        match plans[*index].with(pod, selectors, false) {
-            Some(plan) if tries.entry(name.clone()).or_default().has_room(plan.is_in_force(), now) => {
-                found = found.or(Some((*index, plan)))
-            }
-            _ => tries.get_mut(name).into_iter().for_each(|earlier| earlier.room = None),
+        let (before, name) = (&plans[*index], &plans[*index].node.name);
+        let Some(plan) = before.with(pod, selectors, false, &tried(tries, before).shunned) else {
+            tries.get_mut(name).into_iter().for_each(|earlier| earlier.room = None);
+            continue;
+        };
+        let this = tries.entry(name.clone()).or_default();
+        if this.has_room(plan.is_in_force(), now) {
+            found = found.or(Some((*index, plan)));
+        } else {
+            (this.room, this.refusals, this.rest_until) = (None, this.refusals + 1, now + rest);
+            this.shunned.extend(plan.promised_since(before));
         }
     }
     if found.is_none() && tries.values().filter(|it| it.changed && now < it.rest_until).count() < MAX_TRIES {
-        let mut open = order.into_iter().filter(|index| is_open(&plans[*index], tries));
-        found = open.find_map(|index| Some((index, plans[index].with(pod, selectors, true)?)));
+        found = order.into_iter().find_map(|index| {
+            let Try { rest_until, shunned, .. } = tried(tries, &plans[index]);
+            let plan = plans[index].with(pod, selectors, true, &shunned).filter(|_| now >= rest_until);
+            // With no other card left, those that it had are worth another try.
+            let this = tries.get_mut(&plans[index].node.name).filter(|_| plan.is_none() && now >= rest_until);
+            this.into_iter().for_each(|this| this.shunned.clear());
+            Some((index, plan?))
+        });
         found.iter().for_each(|(_, plan)| tries.entry(plan.node.name.clone()).or_default().changed = true);
     }
     found.map(|(index, plan)| plans[index] = plan).is_some()
+}
+
+impl Pod {
+    fn is_like(&self, other: &Self) -> bool {
+        let Self { key: _, node_terms, tolerations, node, requests, needs } = self;
+        (needs, requests, node, node_terms, tolerations)
+            == (&other.needs, &other.requests, &other.node, &other.node_terms, &other.tolerations)
+    }
 }
 
 impl Try {
     /// Notes that the pod has room on the node. Returns `false` if it has had it for too long.
     fn has_room(&mut self, in_force: bool, now: Duration) -> bool {
         let (since, _) = *self.room.insert(self.room.filter(|(_, was)| *was == in_force).unwrap_or((now, in_force)));
-        if now < since + if self.changed || !in_force { PATIENCE_AFTER_CHANGE } else { PATIENCE } {
-            return true;
-        }
-        *self = Self {
-            room: None,
-            refusals: self.refusals + 1,
-            rest_until: now + REST * (1 << self.refusals.min(4)),
-            ..*self
-        };
-        false
+        now < since + if self.changed || !in_force { PATIENCE_AFTER_CHANGE } else { PATIENCE }
     }
 }

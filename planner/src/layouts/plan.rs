@@ -50,6 +50,8 @@ impl<'a> Plan<'a> {
             };
             // Someone got in before the change, which would now wait for them.
             let request = card.requested.as_ref().map(|layout| if has_all(layout) { layout } else { &card.in_force });
+            let has_many = matches!(card.in_force.cut, Cut::Slots(_) | Cut::Pool { .. } | Cut::OnClaim(_));
+            let request = request.or(Some(&card.in_force).filter(|_| has_many && !has_all(&card.wanted)));
             let request = request.filter(|_| card.freedom.is_some());
             let (menu, choice) =
                 (menus.of(node, card), Choice::new(request.unwrap_or(&card.wanted).clone(), &card.model));
@@ -82,8 +84,13 @@ impl<'a> Plan<'a> {
         self.cards.iter().all(|draft| draft.promised.is_empty() || *draft.layout() == draft.card.in_force)
     }
 
+    /// The cards of which more is promised than in an earlier plan.
+    pub fn promised_since(&self, earlier: &Self) -> impl Iterator<Item = usize> {
+        (0..self.cards.len()).filter(|card| self.cards[*card].promised.len() > earlier.cards[*card].promised.len())
+    }
+
     /// The plan with all that the pod needs promised.
-    pub fn with(&self, pod: &Pod, selectors: &mut impl Selectors, may_change: bool) -> Option<Self> {
+    pub fn with(&self, pod: &Pod, selectors: &mut impl Selectors, may_change: bool, shunned: &[usize]) -> Option<Self> {
         let Node { name, labels, taints, .. } = self.node;
         let may_run = pod.node.as_ref().is_none_or(|node| node == name)
             && pod.node_terms.iter().any(|term| term.iter().all(|requirement| requirement.matches(labels)))
@@ -99,7 +106,7 @@ impl<'a> Plan<'a> {
         pod.needs.iter().for_each(|need| groups.entry(need.group).or_default().push(need));
         // Those without a group come last, as they can go anywhere.
         for (group, needs) in groups.into_iter().rev() {
-            let all = Vec::from_iter(0..plan.cards.len());
+            let all = Vec::from_iter((0..plan.cards.len()).filter(|card| !shunned.contains(card)));
             let scopes = if let Some(Group::Together(_)) = group {
                 Vec::from_iter(all.iter().rev().map(|card| vec![*card]))
             } else {

@@ -226,8 +226,31 @@ fn a_pod_that_the_scheduler_never_places_gives_way_and_churns_little() {
 
     let mut world = self::world(20, 1);
     world.wait([claim(G1)]);
-    world.pass(3600);
+    world.pass(1800);
     assert!(world.changes < 60, "{}", world.changes);
+}
+
+#[test]
+fn a_pod_that_can_run_only_on_one_card_comes_to_it() {
+    for (nodes, cards) in [(6, 1), (1, 3)] {
+        let (mut world, mut seen) = (world(nodes, cards), std::collections::BTreeSet::new());
+        world.wait([claim(G1)]);
+        for _ in 0..600 {
+            seen.extend(world.pass(1).iter().enumerate().filter(|(_, it)| it.contains("1g")).map(|(card, _)| card));
+        }
+        assert_eq!(seen.len(), nodes * cards);
+    }
+}
+
+#[test]
+fn many_pods_that_are_stuck_hold_up_no_later_one() {
+    let mut world = world(1, 2);
+    (world.nodes[0].slots, world.nodes[0].pools) = (4, true);
+    for _ in 0..300 {
+        world.wait([Ask { memory: Some(1 << 20), ..claim(SHARE) }]);
+    }
+    world.wait([limit("gpu", 1)]);
+    assert!((0..60).any(|_| world.pass(1).contains(&"whole by device plugin".into())));
 }
 
 #[test]

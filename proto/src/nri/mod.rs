@@ -51,8 +51,10 @@ impl From<pb::PodSandbox> for Sandbox {
 pub struct Container {
     pub id: String,
     pub pod_uid: String,
-    /// The arguments of each of its createContainer hooks, those from CDI among them.
-    pub hooks: Vec<Vec<String>>,
+    /// The paths of its device nodes, those from CDI among them.
+    pub devices: Vec<String>,
+    /// As `NAME=VALUE`.
+    pub env: Vec<String>,
 }
 
 impl From<pb::Container> for Container {
@@ -60,7 +62,8 @@ impl From<pb::Container> for Container {
         Self {
             id: container.id,
             pod_uid: container.labels.remove("io.kubernetes.pod.uid").unwrap_or_default(),
-            hooks: container.hooks.unwrap_or_default().create_container.into_iter().map(|hook| hook.args).collect(),
+            devices: container.linux.unwrap_or_default().devices.into_iter().map(|device| device.path).collect(),
+            env: container.env,
         }
     }
 }

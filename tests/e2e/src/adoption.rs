@@ -77,7 +77,13 @@ fn a_damaged_ledger_is_kept_aside_and_rebuilt() {
         stage.on_node(NODE_1, "cat /var/lib/berth/ledger.json.damaged-* | wc -c; rm /var/lib/berth/*damaged*"),
         "200"
     );
-    assert_eq!(look(), before);
+    let mut expected = before;
+    expected.0["accelerator_claims"]
+        .as_object_mut()
+        .unwrap()
+        .values_mut()
+        .for_each(|claim| claim["adopted"] = true.into());
+    assert_eq!(look(), expected);
 
     // What the last agent borrowed is returned all the same.
     stage.kubectl("delete pods --all");

@@ -12,6 +12,10 @@ const H100: &str = "a3-high-1";
 
 pub fn partitions_are_made_on_claim_beside_whole_gpus(cluster: &Cluster) {
     assert_eq!(cluster.offered(H100, "gpu.nvidia.com", "type").len(), 8 * 26);
+    let generations = || {
+        Vec::from_iter(cluster.slices(H100, "gpu.nvidia.com").iter().map(|it| it["spec"]["pool"]["generation"].clone()))
+    };
+    let before = generations();
     let on_first = |profile| {
         let mut request = mig(profile);
         let first = json!({ "cel": { "expression": "device.attributes['resource.kubernetes.io'].pciBusID == '0000:04:00.0'" } });
@@ -35,6 +39,7 @@ pub fn partitions_are_made_on_claim_beside_whole_gpus(cluster: &Cluster) {
     cluster.kubectl("delete pods a b c d");
     cluster.await_running("all");
     assert_eq!((cluster.gpus_in("all").len(), &*cluster.hardware(H100)), (8, ""));
+    assert_eq!((before.len(), generations()), (3, before), "a pool of several slices stands still");
 }
 
 /// The pod `all` has every GPU of the node.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::rig::{
     NODE_1, Stage, assert_refused, becomes, comes_to_say,
-    manifests::{Pod, configured, mps, opaque, time_slice},
+    manifests::{Pod, configured, mps, opaque, share, template, time_slice},
     repository, until,
 };
 
@@ -58,7 +58,8 @@ impl Rig {
 
     fn start_agent(&self) {
         let script = format!(
-            "KUBECONFIG={} TRIPWIRE=/run/tripwire LD_PRELOAD={} setsid {} --node-name={NODE_1} \
+            "flock /var/lib/berth/lock true
+             KUBECONFIG={} TRIPWIRE=/run/tripwire LD_PRELOAD={} setsid {} --node-name={NODE_1} \
              --driver-root=$BERTH_MACHINE/driver --sysfs-root=$BERTH_MACHINE/sys >>/var/log/agent.log 2>&1 &
              echo $! >/run/agent.pid",
             self.stage.kubeconfig,
@@ -75,7 +76,7 @@ impl Rig {
 
     /// Tries until it succeeds, and checks that all is then in place.
     fn prepare(&self) {
-        let answer = until(|| self.call("Prepare"), |answer| answer.contains("berth.dev/gpu=MIG-"));
+        let answer = until(|| self.call("Prepare"), |answer| answer.contains("000000000007-mig-3g71gb-9-4"));
         assert_eq!(self.stage.hardware(NODE_1), PREPARED);
         let specs = self.stage.on_node(NODE_1, "cat /var/run/cdi/*.json /var/run/berth/mps/*/state");
         let mut ids = answer.split('=').skip(1).map(|rest| String::from_iter(rest.chars().take(36)));
@@ -202,6 +203,7 @@ fn a_bad_config_is_refused_at_once_or_else_fails_only_its_own_claim() {
 
     stage.upgrade("--set controller.replicas=0");
     until(|| stage.try_apply(std::slice::from_ref(&bad)).is_ok(), |applied| *applied);
+    assert_refused(stage.try_apply(&[template("share", share("20Gi"))]), "shares.berth.dev");
     stage.apply(&[
         Pod::new().on(NODE_1).claims(&["bad"]).named("bad"),
         Pod::new().on(NODE_1).claims(&["two-gpus"]).named("sound"),

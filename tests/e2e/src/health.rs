@@ -3,6 +3,7 @@
 use crate::rig::{
     NODE_2, Stage, becomes, comes_to_say,
     manifests::{Pod, mig, template},
+    until,
 };
 
 const UNHEALTHY: &str = "AcceleratorUnhealthy";
@@ -83,6 +84,12 @@ fn a_hung_gpu_or_a_hung_nvml_stops_nothing_else() {
     comes_to_say(|| stage.node_condition(NODE_2, UNHEALTHY), "does not answer: NVML hangs; gpu-5");
     becomes(|| rails(&stage), "013467777777");
     stage.kubectl("delete pod/part");
+
+    // A card that NVML stops counting is lost too, and no other's fault is forgotten over it.
+    stage.meddle(NODE_2, "berth-machine fault clear; berth-machine fault xid 0 119 --reset; cd $BERTH_MACHINE/driver/dev; mv nvidia6 away", "cd $BERTH_MACHINE/driver/dev; mv away nvidia6");
+    let condition =
+        until(|| stage.node_condition(NODE_2, UNHEALTHY), |it| it.contains("gpu-6") && it.matches("GPU").count() == 2);
+    assert!(condition.contains("had XID 119") && condition.ends_with("has fallen off the bus"), "{condition}");
 
     // Even for an agent that starts while NVML hangs.
     stage.on_node(NODE_2, "berth-machine fault hang nvmlDeviceGetCount_v2");

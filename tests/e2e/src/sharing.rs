@@ -92,12 +92,12 @@ fn shares_span_namespaces_and_one_that_is_outgrown_is_reported() {
 }
 
 #[test]
-fn the_hosts_time_slice_comes_back_and_admin_access_changes_nothing() {
+fn the_hosts_settings_come_back_and_admin_access_changes_nothing() {
     let stage = Stage::new();
     let set = "LD_LIBRARY_PATH=$BERTH_MACHINE/driver/usr/lib64 $BERTH_MACHINE/driver/usr/bin/nvidia-smi compute-policy";
     stage.meddle(
         NODE_1,
-        &format!("{set} -i {} --set-timeslice 2", stage.dra_gpus(NODE_1)[0]),
+        &format!("berth-machine gpus mode 0 3; {set} -i {} --set-timeslice 2", stage.dra_gpus(NODE_1)[0]),
         "berth-machine gpus wipe",
     );
     stage.kubectl(&format!("label namespace/{} resource.kubernetes.io/admin-access=true", stage.namespace));
@@ -124,7 +124,7 @@ fn the_hosts_time_slice_comes_back_and_admin_access_changes_nothing() {
             >= 2.0
     );
     stage.kubectl("delete pod/owner");
-    becomes(|| stage.hardware(NODE_1), "gpu-0 time-slice=2\n");
+    becomes(|| stage.hardware(NODE_1), "gpu-0 compute-mode=3 time-slice=2\n");
 }
 
 #[test]

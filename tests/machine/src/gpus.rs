@@ -46,6 +46,8 @@ pub enum Action {
         /// Like 3g.40gb@4, or 1c+2c.3g.40gb@4 for several compute instances.
         instances: Vec<String>,
     },
+    /// Sets a GPU's compute mode, by NVML's number.
+    Mode { minor: u32, mode: u32 },
     /// Gives every GPU the settings that it has after a reboot.
     Reboot,
     /// Turns MIG off too.
@@ -111,6 +113,7 @@ impl Action {
                 }
                 *gpu(state, minor)? = new;
             }
+            Self::Mode { minor, mode } => gpu(state, minor)?.compute_mode = mode,
             Self::Reboot | Self::Wipe => {
                 // Only before Hopper does the card store its mode.
                 let stored = matches!(self, Self::Reboot) && state.model.compute_capability.0 < 9;

@@ -115,7 +115,7 @@ fn a_card_hears_only_its_own_events() {
     ["xid 1 79", "xid 0 48 --reset", "ecc 0"].iter().for_each(|it| fault(&root, it));
     let heard = [(); 3].map(|()| events.wait(std::time::Duration::ZERO).unwrap());
     assert_eq!(heard, [Some(Event::Xid { code: 48, instance: None }), Some(Event::UncorrectableEcc), None]);
-    assert_eq!((card.vitals().unwrap().uncorrectable_errors, card.needs_reset().unwrap()), (1, true));
+    assert_eq!((card.vitals().unwrap().uncorrectable_errors, card.needs_reset().unwrap()), (Some(1), true));
 }
 
 #[test]

@@ -110,7 +110,7 @@ impl Instance {
     }
 
     pub fn uuid(&self, gpu: &Gpu, compute: &Compute) -> String {
-        let (machine, rest) = (&gpu.uuid[4..12], &gpu.uuid[23..]);
+        let (machine, rest) = (&gpu.uuid[4..12], &gpu.uuid[22..]);
         format!("MIG-{machine}-{:02x}{:02x}-5{:03x}{rest}", self.profile, self.start, compute.id)
     }
 }

@@ -81,6 +81,12 @@ fn by_rule(accelerator: &Accelerator<'_>, rule: &Rule, file: &File) -> Result<La
             if !gpu.mig_enabled() && !gpu.switches_mig_live() {
                 return Err(needs_reset(1));
             }
+            if model.profiles.is_empty() {
+                return Err(format!(
+                    "this driver lists no profile while MIG is off; run `nvidia-smi -i {} -mig 1`",
+                    accelerator.id
+                ));
+            }
             let mut ids = Vec::new();
             for (name, count) in counts {
                 let Some(profile) = model.profiles.iter().find(|profile| profile.name == *name) else {
