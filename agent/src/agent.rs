@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 
 use anyhow::{Context, Result};
@@ -13,7 +13,7 @@ use kube::Client;
 use tokio::{
     sync::{Mutex, MutexGuard, Notify, watch},
     task::block_in_place,
-    time::{Duration, timeout},
+    time::{Duration, Instant, sleep, timeout},
 };
 
 use crate::{
@@ -197,4 +197,11 @@ fn edit(view: &watch::Sender<Arc<View>>, change: impl FnOnce(&mut View)) {
 /// Gives up on a call that is never answered.
 pub async fn patiently<T, E: Into<anyhow::Error>>(call: impl Future<Output = Result<T, E>>) -> Result<T> {
     timeout(PATIENCE, call).await.context("no answer")?.map_err(Into::into)
+}
+
+/// Sleeps until the next multiple of `period` since the start, so that one wake-up serves every task that polls.
+pub async fn tick(period: Duration) {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let into_period = START.elapsed().as_nanos() % period.as_nanos();
+    sleep(period - Duration::from_nanos_u128(into_period)).await;
 }

@@ -9,13 +9,15 @@ use std::{
 
 use anyhow::{Context, Result};
 
+const SCRATCH: &str = "tmp";
+
 /// Does nothing if the file has this content already.
 pub fn replace(path: &Path, content: &[u8], mode: u32) -> Result<()> {
     if fs::read(path).is_ok_and(|old| old == content) {
         return Ok(());
     }
     let write = || -> io::Result<()> {
-        let (folder, scratch) = (path.parent().unwrap_or(Path::new(".")), path.with_added_extension("tmp"));
+        let (folder, scratch) = (path.parent().unwrap_or(Path::new(".")), path.with_added_extension(SCRATCH));
         fs::create_dir_all(folder)?;
         let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(&scratch)?;
         file.write_all(content)?;
@@ -28,11 +30,12 @@ pub fn replace(path: &Path, content: &[u8], mode: u32) -> Result<()> {
     write().with_context(|| format!("writing {}", path.display()))
 }
 
+/// With whatever a crash has left of a write to it.
 pub fn remove(path: &Path) -> Result<()> {
-    match fs::remove_file(path) {
+    [path, &path.with_added_extension(SCRATCH)].into_iter().try_for_each(|path| match fs::remove_file(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed.with_context(|| format!("removing {}", path.display())),
-    }
+    })
 }
 
 /// Differs once the file has been removed or replaced.

@@ -43,8 +43,19 @@ use tokio::{
 };
 use view::Driver;
 
+fn main() -> Result<()> {
+    // glibc would give each of the mostly idle threads a heap of its own.
+    #[cfg(target_env = "gnu")]
+    #[allow(unsafe_code)]
+    // SAFETY: it sets one number, and no other thread exists yet.
+    unsafe {
+        nix::libc::mallopt(nix::libc::M_ARENA_MAX, 1);
+    }
+    serve()
+}
+
 #[tokio::main(worker_threads = 2)]
-async fn main() -> Result<()> {
+async fn serve() -> Result<()> {
     let arguments = Arguments::parse();
     // The netlink parser warns of every attribute that a newer kernel has lengthened.
     berth_api::logging::start("info,netlink_packet_route=error");

@@ -28,7 +28,7 @@ use tokio::{
 use watcher::Watcher;
 
 use crate::{
-    agent::Agent,
+    agent::{Agent, tick},
     view::{Gpus, View},
 };
 
@@ -77,7 +77,7 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
     // Apart from the rest, which may itself be stuck in NVML.
     let checks = async {
         loop {
-            sleep(CHECK).await;
+            tick(CHECK).await;
             held(&watchers).iter().for_each(|watcher: &Watcher| watcher.check(&agent));
         }
     };
@@ -115,7 +115,7 @@ async fn keep_driver(agent: &Arc<Agent>, watchers: &Mutex<Vec<Watcher>>) -> Resu
         }
         let has_none = agent.view().machine.is_some() && !agent.view().functions().iter().any(|it| it.is_gpu());
         tokio::select! {
-            () = sleep(if loaded.is_some() || has_none { INTERVAL } else { RETRY }) => {}
+            () = tick(if loaded.is_some() || has_none { INTERVAL } else { RETRY }) => {}
             () = agent.driver_doubted.notified() => {}
         }
     }

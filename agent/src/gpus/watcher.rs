@@ -18,7 +18,7 @@ use super::{
 use crate::{agent::Agent, view::View};
 
 /// A fault that the card does not announce is found within this.
-const PULSE: Duration = Duration::from_millis(1500);
+const PULSE: Duration = Duration::from_millis(1750);
 /// Between looks at what others can change: MIG instances, the fabric, the need for a reset.
 const RESCAN: Duration = Duration::from_secs(12);
 const HUNG: Duration = Duration::from_secs(10);

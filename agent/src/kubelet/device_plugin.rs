@@ -1,6 +1,11 @@
 //! The device plugins: one for each resource that a layout has.
 
-use std::{collections::BTreeSet, path::Path, sync::Arc, time::Instant};
+use std::{
+    collections::BTreeSet,
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use berth_api::{names::shorten, report::describe};
@@ -22,7 +27,7 @@ use tokio::{
 use tonic::{Request, Response, Status, async_trait, service::Routes};
 
 use super::{
-    POLL, listen,
+    listen,
     preference::{self, Candidate, Fit},
     replaced,
 };
@@ -35,6 +40,8 @@ use crate::{
     view::View,
 };
 
+/// A kubelet that has restarted fails the pods that come before its plugins are back.
+const POLL: Duration = Duration::from_secs(1);
 const OPTIONS: Options = Options { pre_start_required: false, get_preferred_allocation_available: true };
 
 /// Registering puts a resource on the Node for good, so each waits until it has a device.
@@ -80,7 +87,7 @@ impl Plugin {
         loop {
             let server = grpc::serve(listen(&socket)?, Routes::new(DevicePluginServer::new(self.clone())));
             // A kubelet that starts removes every socket in the folder, and forgets its plugins.
-            let (removed, restarted) = (replaced(&socket), replaced(&kubelet));
+            let (removed, restarted) = (replaced(&socket, POLL), replaced(&kubelet, POLL));
             let registered = async {
                 patiently(self.register(&kubelet, &name)).await?;
                 tracing::info!(self.resource, "registered with the kubelet");

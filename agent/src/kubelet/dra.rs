@@ -27,6 +27,8 @@ use tonic::{Request, Response, Status, async_trait, service::Routes};
 use super::{dra_health::Reporter, listen, replaced};
 use crate::{agent::Agent, claims, probes::Milestone, view::Driver};
 
+const POLL: Duration = Duration::from_secs(5);
+
 #[derive(Clone)]
 struct Plugin {
     agent: Arc<Agent>,
@@ -52,8 +54,8 @@ pub async fn serve(agent: Arc<Agent>, driver: Driver) -> Result<()> {
         tokio::select! {
             result = dra => result?,
             result = registration => result?,
-            () = replaced(&endpoint) => {}
-            () = replaced(&registry) => {}
+            () = replaced(&endpoint, POLL) => {}
+            () = replaced(&registry, POLL) => {}
         }
         tracing::warn!(driver = name, "a socket was removed, or another driver of this name is on the node");
         tokio::time::sleep(Duration::from_secs(1)).await;

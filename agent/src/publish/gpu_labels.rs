@@ -30,7 +30,9 @@ const OWNED: [&str; 14] = [
     "gpu.sharing-strategy",
     "gpu.slices.",
 ];
-const OWNED_WHOLE: [&str; 3] = ["mig.capable", "mig.strategy", "mps.capable"];
+const OWNED_WHOLE: [&str; 4] = ["mig.capable", "mig.strategy", "mps.capable", "vgpu.present"];
+/// The brands that a virtual GPU has in its guest.
+const VIRTUAL: [&str; 5] = ["Grid", "NvidiaVApps", "NvidiaVCS", "NvidiaVPC", "NvidiaVWS"];
 
 type Values = BTreeMap<String, String>;
 
@@ -69,6 +71,7 @@ fn values(view: &View, gpu: &Gpu, install: &Install, file: Option<&File>) -> Val
         ("mig.capable", Some(view.cards().any(|gpu| gpu.mig.is_some()).to_string())),
         ("mig.strategy", strategy.map(|strategy| format!("{strategy:?}").to_lowercase())),
         ("mps.capable", Some(plugins().flat_map(|plugin| plugin.replicas.values()).any(|it| it.mps).to_string())),
+        ("vgpu.present", Some(VIRTUAL.contains(&gpu.brand).to_string())),
         ("cuda.driver-version.full", Some(install.version.clone())),
         ("cuda.runtime-version.full", Some(format!("{cuda_major}.{cuda_minor}"))),
     ];

@@ -17,7 +17,10 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{agent::Agent, files};
+use crate::{
+    agent::{Agent, tick},
+    files,
+};
 
 const RECONNECT: Duration = Duration::from_millis(500);
 const CDI_CHECK: Duration = Duration::from_secs(5);
@@ -75,7 +78,7 @@ pub async fn follow_cdi(agent: Arc<Agent>) -> Result<()> {
     let sockets = || CONTAINERD_SOCKETS.map(|socket| files::identity(&agent.arguments.host_root.join(socket)));
     let mut asked = None;
     loop {
-        sleep(CDI_CHECK).await;
+        tick(CDI_CHECK).await;
         let now = Some(sockets());
         if asked != now && check_cdi(&agent).await {
             asked = now;

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    path::PathBuf,
+    path::{Path, PathBuf},
     pin::pin,
     process::{Child, Command},
     time::{Duration, Instant},
@@ -44,6 +44,9 @@ struct Arguments {
     /// It is no DRA driver, so only its memory and CPU are measured.
     #[arg(long)]
     idle_only: bool,
+    /// The mock machine's program, with which to break the GPUs that it watches.
+    #[arg(long)]
+    faults_by: Option<PathBuf>,
     #[arg(last = true, required = true)]
     command: Vec<String>,
 }
@@ -86,11 +89,12 @@ async fn main() -> Result<()> {
     Ok(())
 }
 
-async fn measure(arguments: &Arguments) -> Result<[String; 5]> {
+async fn measure(arguments: &Arguments) -> Result<[String; 6]> {
     let client = Client::try_default().await?;
     let mut starts = Vec::new();
     for _ in (0..STARTS).filter(|_| !arguments.idle_only) {
-        starts.push(time_to_publish(&client, arguments).await?);
+        Api::<ResourceSlice>::all(client.clone()).delete_collection(&Default::default(), &Default::default()).await?;
+        starts.push(time_to_publish(&client, GPUS, || Subject::start(arguments)).await?);
     }
 
     let subject = Subject::start(arguments)?;
@@ -100,10 +104,15 @@ async fn measure(arguments: &Arguments) -> Result<[String; 5]> {
     let cpu = format!("{:.3}%", (subject.cpu_time()? - before).div_duration_f64(IDLE) * 100.0);
     let idle = format!("{:.1} MiB", subject.resident_mib()?);
     if arguments.idle_only {
-        return Ok([idle, String::new(), cpu, String::new(), String::new()]);
+        return Ok([idle, String::new(), cpu, String::new(), String::new(), String::new()]);
     }
     let prepares = prepare(&client, &arguments.node).await?;
-    Ok([idle, format!("{:.1} MiB", subject.resident_mib()?), cpu, percentiles(prepares, 99), percentiles(starts, 100)])
+    let loaded = format!("{:.1} MiB", subject.resident_mib()?);
+    let faults = match &arguments.faults_by {
+        Some(machine) => percentiles(break_gpus(&client, machine).await?, 100),
+        None => String::new(),
+    };
+    Ok([idle, loaded, cpu, percentiles(prepares, 99), percentiles(starts, 100), faults])
 }
 
 /// The median, and one more.
@@ -113,19 +122,28 @@ fn percentiles(mut times: Vec<Duration>, high: usize) -> String {
     format!("{:.1}, {:.1} ms", at(50), at(high))
 }
 
-/// From the start of the process until a watch shows every GPU.
-async fn time_to_publish(client: &Client, arguments: &Arguments) -> Result<Duration> {
+async fn break_gpus(client: &Client, machine: &Path) -> Result<Vec<Duration>> {
+    let mut times = Vec::new();
+    for (minor, fault) in ["xid {} 119", "ecc {}", "lose {}"].iter().cycle().take(6).enumerate() {
+        let fault = fault.replace("{}", &minor.to_string());
+        let inject = || Ok(Command::new(machine).arg("fault").args(fault.split(' ')).status()?);
+        times.push(time_to_publish(client, GPUS - minor - 1, inject).await?);
+    }
+    Ok(times)
+}
+
+/// From its cause until a watch shows `count` GPUs.
+async fn time_to_publish<T>(client: &Client, count: usize, cause: impl FnOnce() -> Result<T>) -> Result<Duration> {
     let slices = Api::<ResourceSlice>::all(client.clone());
-    slices.delete_collection(&Default::default(), &Default::default()).await?;
     let version = slices.list(&Default::default()).await?.metadata.resource_version.unwrap_or_default();
     let mut events = pin!(slices.watch(&Default::default(), &version).await?);
-    let (began, _subject) = (Instant::now(), Subject::start(arguments)?);
+    let (began, _kept) = (Instant::now(), cause()?);
     loop {
         let event =
-            timeout(Duration::from_secs(30), events.try_next()).await.context("it has not published 8 GPUs")??;
+            timeout(Duration::from_secs(30), events.try_next()).await.context("it has not published its GPUs")??;
         if let WatchEvent::Added(slice) | WatchEvent::Modified(slice) = event.context("the watch ended")?
             && slice.spec.driver == GPU_DRIVER
-            && slice.spec.devices.is_some_and(|devices| devices.len() == GPUS)
+            && slice.spec.devices.is_some_and(|devices| devices.len() == count)
         {
             return Ok(began.elapsed());
         }

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use crate::rig::{
     NODE_1, Stage, becomes, comes_to_say,
     manifests::{Pod, configured, mig, mps, template},
+    text,
 };
 
 const SHARED: &str = "nvidia.com/gpu.shared";
@@ -45,6 +46,20 @@ fn pods_that_another_program_served_keep_their_gpus() {
         comes_to_say(condition, &format!("(waiting for {}", holder.replace("{}", &stage.namespace)));
     }
     assert_eq!(stage.ledger(NODE_1)["accelerator_claims"].as_object().unwrap().len(), 2);
+
+    // After a reboot the kubelet would still name the devices of NVIDIA's spec, which would be gone.
+    let claim = stage
+        .list("resourceclaims")
+        .into_iter()
+        .find(|it| text(&it["metadata"]["name"]).starts_with("claim-"))
+        .unwrap();
+    stage.call_dra(NODE_1, "v1", "Prepare", &claim).unwrap();
+    let device = format!(
+        "{}-{}",
+        text(&claim["metadata"]["uid"]),
+        text(&claim["status"]["allocation"]["devices"]["results"][0]["device"])
+    );
+    assert!(stage.on_node(NODE_1, "cat /var/run/cdi/k8s.gpu.nvidia.com-claim_*").contains(&device));
 
     // The node has served the resource, so its idle GPUs start as limits: all of them, and no other.
     stage.kubectl(&format!("label node/{NODE_1} berth.dev/layout-"));

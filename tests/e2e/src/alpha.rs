@@ -46,10 +46,9 @@ pub fn partitions_are_made_on_claim_beside_whole_gpus(cluster: &Cluster) {
 pub fn a_fault_is_a_taint_and_shows_in_its_pods_status(cluster: &Cluster) {
     let tainted = || {
         let slices = cluster.slices(H100, "gpu.nvidia.com");
-        let devices = slices
-            .iter()
-            .flat_map(|slice| each(&slice["spec"]["devices"]))
-            .filter(|it| it["taints"][0]["value"] == "119");
+        let devices = slices.iter().flat_map(|slice| each(&slice["spec"]["devices"])).filter(|it| {
+            each(&it["taints"]).any(|taint| taint["key"] == "gpu.nvidia.com/xid" && taint["value"] == "119")
+        });
         Vec::from_iter(devices.map(|device| text(&device["name"])[..5].to_owned()))
     };
     let unhealthy = || {
