@@ -89,6 +89,8 @@ struct WrittenMps {
 impl Config {
     /// An error starts with the path of the field within the parameters.
     pub fn parse(parameters: &Value) -> Result<Self, String> {
+        // First, or a kind that is not served would be refused for its fields.
+        decode::<Option<Kind>>(&parameters["kind"]).map_err(|why| format!("kind: {why}"))?;
         let Written { api_version, kind, sharing } = decode(parameters)?;
         if api_version != API_VERSION {
             return Err(format!("apiVersion: {api_version:?} is not served; write {API_VERSION}"));

@@ -87,8 +87,8 @@ fn by_domain<'a>(selector: &Selector, driver: &str, values: impl Iterator<Item =
     domains.into()
 }
 
-/// Collects the literals, and rewrites `cel.bind(x, value, body)`, which the library lacks, as
-/// `([value].map(x, body)[0])`.
+/// Collects the literals, and rewrites two things. `cel.bind(x, value, body)`, which the library lacks, becomes
+/// `([value].map(x, body)[0])`. `.?field`, which fails there for an absent field, becomes `[?'field']`.
 fn prepare(expression: &str) -> Result<(String, Vec<String>), String> {
     /// Within a bracket: for a bind, where its variable starts and then the variable.
     enum Open {
@@ -112,6 +112,11 @@ fn prepare(expression: &str) -> Result<(String, Vec<String>), String> {
                 let literal = String::from_iter(characters.by_ref().take_while(goes_on));
                 source += &format!("{character}{literal}{character}");
                 literals.push(literal);
+            }
+            ('.', _) if let Some(rest) = characters.as_str().strip_prefix('?').map(str::trim_start) => {
+                let after = rest.trim_start_matches(|it: char| it.is_ascii_alphanumeric() || it == '_');
+                source += &format!("[?'{}']", &rest[..rest.len() - after.len()]);
+                characters = after.chars();
             }
             ('(', _) if let Some(before) = source.trim_end().strip_suffix("cel.bind") => {
                 source = format!("{before}([");

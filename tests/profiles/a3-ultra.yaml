@@ -16,10 +16,10 @@ gpu:
   mig:
     - {id: 19, name: 1g.18gb, memoryMiB: 16384, multiprocessors: 16}
     - {id: 20, name: 1g.18gb+me, memoryMiB: 16384, multiprocessors: 16}
-    - {id: 15, name: 1g.35gb, memoryMiB: 33024, multiprocessors: 26}
-    - {id: 14, name: 2g.35gb, memoryMiB: 33024, multiprocessors: 32}
-    - {id: 9, name: 3g.71gb, memoryMiB: 71168, multiprocessors: 60}
-    - {id: 5, name: 4g.71gb, memoryMiB: 71168, multiprocessors: 64}
+    - {id: 15, name: 1g.35gb, memoryMiB: 33280, multiprocessors: 26}
+    - {id: 14, name: 2g.35gb, memoryMiB: 33280, multiprocessors: 32}
+    - {id: 9, name: 3g.71gb, memoryMiB: 71424, multiprocessors: 60}
+    - {id: 5, name: 4g.71gb, memoryMiB: 71424, multiprocessors: 64}
     - {id: 0, name: 7g.141gb, memoryMiB: 143360, multiprocessors: 132}
   addressingMode: HMM
   fabric: {cluster: 0, clique: 0}

@@ -219,9 +219,9 @@ fn apply(agent: &Agent, card: &Card, gpu: &Gpu, target: &Target) -> Result<()> {
     }
     let create = |partition: Partition| -> Result<()> {
         let profile = partition.profile(&gpu.profiles).context("the GPU has no such profile")?;
-        // Half an instance may be left from before, or be left now.
+        // Half an instance may be left from a crash.
         let created = card.destroy(partition).and_then(|()| card.create(partition, profile.slices));
-        created.inspect_err(|_| drop(card.destroy(partition))).with_context(|| format!("making {}", profile.name))
+        created.with_context(|| format!("making {}", profile.name))
     };
     let created = Vec::from_iter(target.missing(gpu).into_iter().map(create));
     if target.compute_mode.is_some() || target.time_slice.is_some() {

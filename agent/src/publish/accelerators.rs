@@ -181,6 +181,13 @@ mod tests {
     }
 
     #[test]
+    fn a_gpu_that_cannot_report_its_memory_is_published_without() {
+        let mut view = view();
+        view.gpus.cards.values_mut().for_each(|gpu| gpu.memory = None);
+        assert_eq!(groups(&view, Driver::Gpu)[0].devices[0].capacity, None);
+    }
+
+    #[test]
     fn partitions_are_never_published_without_their_counters() {
         let mut view = view();
         view.features.as_mut().unwrap().counters = false;

@@ -58,7 +58,7 @@ impl Card {
         commanded(if enabled { "turn MIG on" } else { "turn MIG off" }, result)
     }
 
-    /// Makes a GPU instance, and in it one compute instance that has it all. A failure can leave the first behind.
+    /// Makes a GPU instance, and in it one compute instance that has it all.
     pub fn create(&self, partition: Partition, slices: u32) -> Result<(), Error> {
         let placement = sys::nvmlGpuInstancePlacement_t { start: partition.start, size: partition.size };
         let (device, profile, mut instance) = (self.handle(), partition.profile, ptr::null_mut());
@@ -67,6 +67,10 @@ impl Card {
             nvmlDeviceCreateGpuInstanceWithPlacement(device, profile, &raw const placement, &raw mut instance)
         );
         commanded("create the GPU instance", created)?;
+        self.fill(instance, slices).inspect_err(|_| drop(call!(self.driver, nvmlGpuInstanceDestroy(instance))))
+    }
+
+    fn fill(&self, instance: sys::nvmlGpuInstance_t, slices: u32) -> Result<(), Error> {
         let all = self.compute_profiles(instance)?.into_iter().filter(|it| it.sliceCount == slices);
         let whole = all.max_by_key(|it| it.multiprocessorCount).ok_or(NvmlError::NotSupported);
         let (id, mut compute) = (required("compute instance's profile", whole)?.id, ptr::null_mut());

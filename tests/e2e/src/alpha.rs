@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::rig::{
     Cluster, becomes, comes_to_say, each,
-    manifests::{Pod, mig, share, template},
+    manifests::{Pod, claim, mig, share, template},
     text,
 };
 
@@ -22,19 +22,15 @@ pub fn partitions_are_made_on_claim_beside_whole_gpus(cluster: &Cluster) {
         request["selectors"].as_array_mut().unwrap().push(first);
         request
     };
-    let all = json!({ "deviceClassName": "gpu.nvidia.com", "count": 8 });
-    cluster.apply(&[
-        template("small", on_first("1g.10gb")),
-        template("large", on_first("4g.40gb")),
-        template("all", all),
-    ]);
+    let all = claim("all", json!({ "deviceClassName": "gpu.nvidia.com", "count": 8 }));
+    cluster.apply(&[template("small", on_first("1g.10gb")), template("large", on_first("4g.40gb")), all]);
     for (pod, claim) in [("a", "small"), ("b", "small"), ("c", "small"), ("d", "large")] {
         cluster.apply(&[Pod::new().on(H100).claims(&[claim]).named(pod)]);
         cluster.await_running(pod);
     }
     assert_eq!(cluster.hardware(H100), "gpu-0 mig 4g.40gb@0 1g.10gb@4 1g.10gb@5 1g.10gb@6\n");
     assert_eq!(cluster.partitions_in("b"), ["1g.10gb"]);
-    cluster.apply(&[Pod::new().on(H100).claims(&["all"]).named("all")]);
+    cluster.apply(&[Pod::new().on(H100).claim("all").named("all")]);
     comes_to_say(|| cluster.events("all"), "0/8 nodes are available");
     cluster.kubectl("delete pods a b c d");
     cluster.await_running("all");
@@ -42,7 +38,7 @@ pub fn partitions_are_made_on_claim_beside_whole_gpus(cluster: &Cluster) {
     assert_eq!((before.len(), generations()), (3, before), "a pool of several slices stands still");
 }
 
-/// The pod `all` has every GPU of the node.
+/// The pod `all` has every GPU of the node. The kubelet of 1.34 shows health only for a claim that has its own name in the pod.
 pub fn a_fault_is_a_taint_and_shows_in_its_pods_status(cluster: &Cluster) {
     let tainted = || {
         let slices = cluster.slices(H100, "gpu.nvidia.com");

@@ -42,6 +42,12 @@ impl Pod {
         self.with("resourceClaims", claims.collect::<Value>())
     }
 
+    /// The ResourceClaim of this name.
+    pub fn claim(mut self, name: &str) -> Self {
+        self.0["containers"][0]["resources"]["claims"] = json!([{ "name": name }]);
+        self.with("resourceClaims", json!([{ "name": name, "resourceClaimName": name }]))
+    }
+
     pub fn named(self, name: &str) -> Value {
         json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": name }, "spec": self.0 })
     }
@@ -61,6 +67,12 @@ pub fn claim_template(name: &str, devices: Value) -> Value {
 /// With one request.
 pub fn template(name: &str, request: Value) -> Value {
     claim_template(name, json!({ "requests": [{ "name": "only", "exactly": request }] }))
+}
+
+/// With one request.
+pub fn claim(name: &str, request: Value) -> Value {
+    let spec = template(name, request)["spec"]["spec"].take();
+    json!({ "apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": { "name": name }, "spec": spec })
 }
 
 pub fn configured(name: &str, request: Value, kind: &str, sharing: Value) -> Value {

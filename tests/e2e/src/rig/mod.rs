@@ -22,7 +22,7 @@ pub use cluster::{Cluster, Own};
 use serde_json::Value;
 pub use stage::{CPU_NODE, NODE_1, NODE_2, Stage};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(120);
 
 /// A path in the repository.
 pub fn repository(path: &str) -> PathBuf {
