@@ -9,7 +9,7 @@ use k8s_openapi::{api::core::v1::NodeCondition, apimachinery::pkg::apis::meta::v
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::{RETRY, inventory};
+use super::{Changes, RETRY, inventory};
 use crate::{agent::Agent, config::layouts::AUTO, node, view::View};
 
 const UNHEALTHY: &str = "AcceleratorUnhealthy";
@@ -21,9 +21,9 @@ type Condition = (bool, &'static str, String);
 
 pub async fn keep(agent: Arc<Agent>) -> Result<()> {
     agent.wait_for(|view| view.adopted.then_some(())).await;
-    let (mut views, mut told) = (agent.views(), BTreeMap::new());
+    let (mut views, mut told) = (Changes::of(agent.views()), BTreeMap::new());
     loop {
-        let view = views.borrow_and_update().clone();
+        let view = agent.view();
         let (faults, inventory) = (faults(&view), inventory::of(&agent.config, &view));
         let health = match faults.values().cloned().reduce(|all, next| format!("{all}; {next}")) {
             Some(message) => Some((true, "DeviceFailed", message)),
@@ -52,7 +52,7 @@ pub async fn keep(agent: Arc<Agent>) -> Result<()> {
         agent.report("LayoutImpossible", blocked).await;
         agent.report("SettingIgnored", ignored(&agent, &view)).await;
         agent.report("PublishFailed/conditions", written.as_ref().err().map(|error| describe(&**error))).await;
-        if written.is_err() { sleep(RETRY).await } else { views.changed().await? }
+        if written.is_err() { sleep(RETRY).await } else { views.next().await? }
     }
 }
 

@@ -12,7 +12,7 @@ use kube::{
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::{RETRY, gpu_labels, inventory, topology};
+use super::{Changes, RETRY, gpu_labels, inventory, topology};
 use crate::{
     agent::{Agent, patiently},
     config::Config,
@@ -28,9 +28,9 @@ const TIMESTAMP: &str = "nvidia.com/gfd.timestamp";
 pub type Labels = BTreeMap<String, Option<String>>;
 
 pub async fn keep(agent: Arc<Agent>) -> Result<()> {
-    let (nodes, mut views) = (Api::<Node>::all(agent.client.clone()), agent.views());
+    let (nodes, mut views) = (Api::<Node>::all(agent.client.clone()), Changes::of(agent.views()));
     loop {
-        let view = views.borrow_and_update().clone();
+        let view = agent.view();
         if let Some(labels) = changes(&view, &agent.config, Timestamp::now()) {
             let inventory = inventory::of(&agent.config, &view).map(|it| serde_json::to_string(&it)).transpose()?;
             let written = view.node.as_ref().and_then(|node| node.annotations.get(INVENTORY_ANNOTATION));
@@ -46,7 +46,7 @@ pub async fn keep(agent: Arc<Agent>) -> Result<()> {
             }
             agent.readiness.reach(Milestone::Labelled);
         }
-        views.changed().await?;
+        views.next().await?;
     }
 }
 

@@ -10,6 +10,36 @@ mod pool;
 pub mod slices;
 mod topology;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use tokio::{
+    sync::watch::Receiver,
+    time::{Instant, sleep_until},
+};
+
+use crate::view::View;
 
 const RETRY: Duration = Duration::from_secs(1);
+/// Between a writer's looks at the view. Every prepare changes it, and a burst of them should not wait for comparisons.
+const REST: Duration = Duration::from_millis(50);
+
+/// The view's changes, the first at once and a burst as one.
+struct Changes {
+    views: Receiver<Arc<View>>,
+    rested: Instant,
+}
+
+impl Changes {
+    fn of(views: Receiver<Arc<View>>) -> Self {
+        Self { views, rested: Instant::now() }
+    }
+
+    /// Loses nothing if it is cancelled.
+    async fn next(&mut self) -> Result<()> {
+        sleep_until(self.rested).await;
+        self.views.changed().await?;
+        self.rested = Instant::now() + REST;
+        Ok(())
+    }
+}

@@ -22,7 +22,7 @@ use kube::{
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    RETRY, accelerators, nics,
+    Changes, RETRY, accelerators, nics,
     pool::{self, Group},
 };
 use crate::{
@@ -41,7 +41,7 @@ pub async fn keep(agent: Arc<Agent>, driver: Driver) -> Result<()> {
     let (store, writer) = reflector::store();
     let config = watcher::Config::default().fields(&selector(&agent, driver));
     let mut events = pin!(watcher(api.clone(), config).default_backoff().reflect(writer));
-    let (mut views, mut listed) = (agent.views(), false);
+    let (mut changes, mut listed) = (Changes::of(agent.views()), false);
     // The watch shows a write slice by slice. Judged halfway, the pool would look wrong, and be written again.
     let (mut awaited, mut pause) = (None::<BTreeSet<Option<String>>>, None);
     loop {
@@ -50,7 +50,7 @@ pub async fn keep(agent: Arc<Agent>, driver: Driver) -> Result<()> {
                 Ok(event) => listed |= matches!(event, watcher::Event::InitDone),
                 Err(error) => tracing::warn!(error = describe(&error), "cannot watch ResourceSlices"),
             },
-            changed = views.changed() => changed?,
+            changed = changes.next() => changed?,
             () = sleep_until(pause.unwrap_or_else(Instant::now)), if pause.is_some() => {}
         }
         let versions = || BTreeSet::from_iter(store.state().iter().map(|slice| slice.resource_version()));
