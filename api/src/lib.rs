@@ -8,5 +8,6 @@ pub mod inventory;
 pub mod kueue;
 pub mod logging;
 pub mod names;
+pub mod nic_config;
 pub mod quantity;
 pub mod report;

@@ -1,9 +1,10 @@
 //! A machine's accelerators and NICs: finds and configures them, and lends NICs to other network namespaces.
 //!
-//! Nothing here knows of Kubernetes. Files are read under roots that the caller gives, and every call but those
-//! on netlink may block.
+//! Nothing here knows of Kubernetes. Files are read under roots that the caller gives, and every call may block.
 
 pub mod gpu;
+mod host_path;
+pub mod nccl;
 pub mod nic;
 pub mod pci;
 pub mod rail;

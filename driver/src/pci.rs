@@ -2,6 +2,7 @@
 
 use std::{
     cmp::Ordering,
+    collections::BTreeSet,
     fmt, fs, io,
     path::{Path, PathBuf},
     str::FromStr,
@@ -153,9 +154,21 @@ impl Sysfs {
             vendor: id("vendor")?,
             device: id("device")?,
             subsystem: id("subsystem_device").unwrap_or(0),
-            numa_node: read(&folder.join("numa_node")).and_then(|node| node.parse().ok()),
+            numa_node: read(&folder.join("numa_node")).and_then(|node| node.parse().ok()).map(|it| self.socket(it)),
             ancestors: parents.skip_while(|part| !part.starts_with("pci")).map(str::to_owned).collect(),
         })
+    }
+
+    /// The nearest NUMA node that has CPUs. On Grace, a GPU can report the node that is its own memory.
+    fn socket(&self, node: u32) -> u32 {
+        let nodes = self.0.join("devices/system/node");
+        let of = |node: u32, file| read(&nodes.join(format!("node{node}/{file}")));
+        let has_no_cpu = |node| of(node, "cpulist").is_some_and(|cpus| cpus.is_empty());
+        let Some(distances) = has_no_cpu(node).then(|| of(node, "distance")).flatten() else { return node };
+        let all = BTreeSet::from_iter(names_in(&nodes).iter().filter_map(|it| it.strip_prefix("node")?.parse().ok()));
+        let sockets =
+            distances.split(' ').filter_map(|it| it.parse::<u32>().ok()).zip(all).filter(|it| !has_no_cpu(it.1));
+        sockets.min().map_or(node, |(_, nearest)| nearest)
     }
 }
 
@@ -188,6 +201,20 @@ mod tests {
             (Some("Mellanox Technologies"), Some("Compute Engine Virtual Ethernet [gVNIC]"))
         );
         assert!(name("0001----").is_some() && name("ffff----").is_some() && name("15b3ffff").is_none());
+    }
+
+    #[test]
+    fn a_numa_node_that_is_a_gpus_memory_stands_for_the_nearest_socket() {
+        let root = tempfile::tempdir().unwrap();
+        for (node, cpus, distances) in
+            [(0, "0-71", ""), (1, "72-143", ""), (2, "", "80 120 10 11"), (10, "", "120 80 11 10")]
+        {
+            let folder = root.path().join(format!("devices/system/node/node{node}"));
+            fs::create_dir_all(&folder).unwrap();
+            fs::write(folder.join("cpulist"), format!("{cpus}\n")).unwrap();
+            fs::write(folder.join("distance"), distances).unwrap();
+        }
+        assert_eq!([0, 1, 2, 10, 7].map(|node| Sysfs(root.path().into()).socket(node)), [0, 1, 0, 1, 7]);
     }
 
     #[test]

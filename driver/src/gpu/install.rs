@@ -4,20 +4,20 @@ use std::{
     collections::BTreeMap,
     fs,
     os::unix::fs::{FileTypeExt, MetadataExt},
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
     sync::OnceLock,
 };
 
 use nix::sys::stat;
 
 use super::{Error, MAJOR};
+use crate::host_path::{resolve, under};
 use crate::{
     DeviceNode,
     pci::{names_in, read},
 };
 
 const NVML: &str = "libnvidia-ml.so.1";
-const MAX_LINKS: u32 = 40;
 const PROGRAM_FOLDERS: [&str; 4] = ["/usr/bin", "/bin", "/usr/sbin", "/usr/local/bin"];
 const PROGRAMS: [&str; 4] = ["nvidia-smi", "nvidia-debugdump", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"];
 const IMEX_CHANNELS: &str = "nvidia-caps-imex-channels";
@@ -206,31 +206,6 @@ fn capability(line: &str) -> Option<(Capability, u32)> {
     let mut parts = path.split('/');
     let mut number = |prefix| parts.next()?.strip_prefix(prefix)?.parse().ok();
     Some(((number("gpu")?, number("gi")?, number("ci")), minor.parse().ok()?))
-}
-
-pub(super) fn under(base: &Path, path: &Path) -> PathBuf {
-    base.components().chain(path.components().filter(|part| *part != Component::RootDir)).collect()
-}
-
-/// Follows links as a process whose root is `base` would. Returns nothing unless the file exists.
-fn resolve(base: &Path, path: &Path) -> Option<PathBuf> {
-    let mut resolved = PathBuf::from("/");
-    let mut rest: Vec<_> = path.iter().rev().map(ToOwned::to_owned).collect();
-    let mut links = 0;
-    while let Some(part) = rest.pop() {
-        if part == ".." {
-            resolved.pop();
-            continue;
-        }
-        resolved.push(part);
-        let file = under(base, &resolved);
-        if resolved.parent().is_some() && fs::symlink_metadata(&file).ok()?.is_symlink() {
-            links = Some(links + 1).filter(|links| *links <= MAX_LINKS)?;
-            resolved.pop();
-            rest.extend(fs::read_link(file).ok()?.iter().rev().map(ToOwned::to_owned));
-        }
-    }
-    Some(resolved.components().collect())
 }
 
 #[cfg(test)]

@@ -14,7 +14,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Install, install::under};
+use super::{Error, Install};
+use crate::host_path::under;
 
 const SMI: &str = "nvidia-smi";
 const PATIENCE: Duration = Duration::from_secs(20);

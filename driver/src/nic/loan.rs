@@ -1,74 +1,192 @@
-//! Lends a NIC's link to a pod, and gives it back to the host.
+//! Lends a NIC to a pod, and gives it back to the host.
 //!
-//! Both directions start from wherever the link is found, so either can be repeated after a crash at any step.
+//! Both directions start from wherever the NIC is found, so either can be repeated after a crash at any step. Its RDMA
+//! device moves first, because that makes an InfiniBand link anew.
 
-use std::path::Path;
+use std::{
+    collections::BTreeMap,
+    path::Path,
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
-use tokio::time::{Duration, Instant, sleep};
+use serde::{Deserialize, Serialize};
 
-use super::{Error, Nic, Settings, link::Placed, links_of, netlink::Namespace};
+use super::{
+    Error, Link, Nic, Settings, dhcp::Lease, ebpf, ethtool, links_of, namespace::Namespace, rdma::Devices,
+    read::Placed, sysctl,
+};
 use crate::pci::Sysfs;
 
 /// How long links may take to show on the host again. The runtime gives a plugin two seconds in all.
 const RETURN_TIME: Duration = Duration::from_secs(1);
+/// The kernel learns the routes of router advertisements again, with the time at which they end.
+const RTPROT_RA: u8 = 9;
 
-/// Puts each NIC in the namespace at `netns`, with the addresses and routes that it had on the host.
-pub async fn lend(sysfs: &Sysfs, nics: &[Nic], netns: &Path) -> Result<(), Error> {
-    let (host, pod) = (Namespace::own()?, Namespace::open(netns)?);
-    let mut in_pod = pod.links().await?;
-    let missing: Vec<_> = nics.iter().filter(|nic| find_in_pod(nic, &in_pod).is_none()).collect();
-    if !missing.is_empty() {
-        let on_host = host.links().await?;
-        for nic in missing {
-            host.send(find_on_host(sysfs, nic, &on_host)?, &pod, nic.name_in_pod()).await?;
-        }
-        in_pod = pod.links().await?;
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Loan {
+    /// As it was on the host, and is to be again.
+    pub nic: Nic,
+    /// For its link, if it has one.
+    pub plan: Option<Plan>,
+    pub lease: Option<Lease>,
+}
+
+/// How a link is to be in a pod.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub settings: Settings,
+    /// Its name, and its table.
+    pub vrf: Option<(String, u32)>,
+    pub without_ebpf: bool,
+}
+
+/// What a plan must keep to.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Limits {
+    pub max_mtu: Option<u32>,
+    /// The largest GSO size.
+    pub max_segments: Option<u32>,
+    /// The name and the MTU of the link of a virtual function's physical one.
+    pub physical: Option<(String, u32)>,
+    pub fixed_features: BTreeMap<String, bool>,
+}
+
+/// Reads what a survey leaves out, of a NIC that is on the host.
+pub fn inspect(sysfs: &Sysfs, nic: &mut Nic) -> Result<Limits, Error> {
+    let host = Namespace::own()?;
+    if let Some(rdma) = &mut nic.rdma {
+        rdma.index = Devices::of(&host)?.list()?.into_iter().find(|(_, name)| *name == rdma.device).map(|it| it.0);
     }
-    for nic in nics {
-        let mut settings = Settings { name: nic.name_in_pod().into(), up: true, ..nic.link.settings.clone() };
-        // The pod's default route stays with the cluster's network.
-        settings.routes.retain(|route| !route.is_default());
-        pod.configure(find_in_pod(nic, &in_pod).ok_or(Error::Away(nic.function.address))?, &settings).await?;
+    let links = host.bare_links()?;
+    let placed = find_on_host(sysfs, nic, &links);
+    let Some(Link { settings, .. }) = &mut nic.link else { return Ok(Limits::default()) };
+    let Placed { max_mtu, max_segments, .. } = *placed?;
+    settings.tuning.sysctls = sysctl::get(&settings.name);
+    let physical = links_of(&sysfs.folder(nic.function.address).join("physfn"), &links).pop();
+    Ok(Limits {
+        max_mtu,
+        max_segments,
+        physical: physical.map(|placed| (placed.name().into(), placed.link.settings.mtu)),
+        fixed_features: ethtool::get(&host, &settings.name, &mut settings.tuning)?,
+    })
+}
+
+/// Puts each NIC in the namespace at `netns`, as planned.
+pub fn lend(sysfs: &Sysfs, loans: &[Loan], netns: &Path) -> Result<(), Error> {
+    let (host, pod) = (Namespace::own()?, Namespace::open(netns)?);
+    if pod.is(&host) {
+        return Err(Error::HostNetwork);
+    }
+    move_rdma(loans, &host, &pod)?;
+    let planned = || loans.iter().filter_map(|loan| Some((loan, loan.plan.as_ref()?)));
+    let (on_host, in_pod) = (host.bare_links()?, pod.bare_links()?);
+    for (loan, plan) in planned().filter(|(loan, _)| find_in_pod(loan, &in_pod).is_none()) {
+        let name = &plan.settings.name;
+        if in_pod.iter().any(|placed| placed.name() == name) {
+            return Err(Error::NameTaken(name.clone()));
+        }
+        host.send(find_on_host(sysfs, &loan.nic, &on_host)?, &pod, name)?;
+    }
+    let in_pod = pod.bare_links()?;
+    for (loan, plan) in planned() {
+        let placed = find_in_pod(loan, &in_pod).ok_or(Error::Away(loan.nic.function.address))?;
+        if plan.without_ebpf {
+            ebpf::detach(&pod, placed)?;
+        }
+        if let Some((name, table)) = &plan.vrf {
+            pod.join_vrf(placed, name, *table)?;
+        }
+        pod.configure(placed, &plan.settings)?;
     }
     Ok(())
 }
 
-/// Makes each NIC as it was before [`lend`]. One that fails does not hold up the others.
-pub async fn give_back(sysfs: &Sysfs, nics: &[Nic], netns: &Path) -> Result<(), Error> {
+/// Makes each NIC as it was before [`lend`]. One that fails does not hold up the others, and one that has lost its
+/// driver has nothing to restore.
+pub fn give_back(sysfs: &Sysfs, loans: &[Loan], netns: Option<&Path>) -> Result<(), Error> {
     let host = Namespace::own()?;
-    // A namespace that is gone returns its links by itself: down, bare and under the pod's names.
-    if let Ok(pod) = Namespace::open(netns) {
-        let in_pod = pod.links().await?;
-        for (nic, placed) in nics.iter().filter_map(|nic| Some((nic, find_in_pod(nic, &in_pod)?))) {
-            if let Err(error) = pod.send(placed, &host, &nic.link.settings.name).await {
-                let error: &dyn std::error::Error = &error;
-                tracing::warn!(nic = %nic.function.address, error, "the link will return when its namespace ends");
-            }
+    // A namespace that ends returns what it has by itself: links down, bare, and under the pod's names.
+    if let Some(pod) = netns.and_then(|netns| Namespace::open(netns).ok()).filter(|pod| !pod.is(&host))
+        && let Err(error) = recall(loans, &pod, &host)
+    {
+        tracing::warn!(error = &error as &dyn std::error::Error, "a NIC will return when its namespace ends");
+    }
+    let is_bound = |nic: &&Nic| sysfs.folder(nic.function.address).join("driver").exists();
+    let nics = || loans.iter().map(|loan| &loan.nic).filter(is_bound);
+    let linked = || nics().filter_map(|nic| Some((nic, &nic.link.as_ref()?.settings)));
+    let (deadline, mut on_host) = (Instant::now() + RETURN_TIME, host.bare_links()?);
+    while linked().any(|(nic, _)| find_on_host(sysfs, nic, &on_host).is_err()) && Instant::now() < deadline {
+        sleep(RETURN_TIME / 20);
+        on_host = host.bare_links()?;
+    }
+    // The pod may have swapped names, so all wrong ones are out of the way first.
+    let set_aside = |(nic, settings): (&Nic, &Settings)| {
+        let mut placed = find_on_host(sysfs, nic, &on_host)?.clone();
+        if placed.name() != settings.name {
+            let spare = format!("berth{}", placed.index);
+            host.rename(&mut placed, &spare)?;
         }
-    }
-    let bound = || nics.iter().filter(|nic| sysfs.folder(nic.function.address).join("driver").exists());
-    let (deadline, mut on_host) = (Instant::now() + RETURN_TIME, host.links().await?);
-    while bound().any(|nic| find_on_host(sysfs, nic, &on_host).is_err()) && Instant::now() < deadline {
-        sleep(RETURN_TIME / 20).await;
-        on_host = host.links().await?;
-    }
-    let mut outcome = Ok(());
-    for nic in bound() {
-        let restored = async { host.configure(find_on_host(sysfs, nic, &on_host)?, &nic.link.settings).await };
-        outcome = outcome.and(restored.await);
-    }
-    outcome
+        Ok(placed)
+    };
+    let found = Vec::from_iter(linked().map(set_aside));
+    let restore = |(placed, (_, settings)): (Result<Placed, Error>, (_, &Settings))| {
+        let mut settings = settings.clone();
+        settings.routes.retain(|route| route.protocol != RTPROT_RA);
+        host.configure(&placed?, &settings)
+    };
+    let restored = Vec::from_iter(found.into_iter().zip(linked()).map(restore));
+    restore_rdma(sysfs, nics(), &host).and(restored.into_iter().collect())
 }
 
-fn find_on_host<'a>(sysfs: &Sysfs, nic: &Nic, links: &'a [Placed]) -> Result<&'a Placed, Error> {
+fn recall(loans: &[Loan], pod: &Namespace, host: &Namespace) -> Result<(), Error> {
+    let (rdma, in_pod) = (move_rdma(loans, pod, host), pod.bare_links()?);
+    let send = |loan: &Loan| Some(pod.send(find_in_pod(loan, &in_pod)?, host, &loan.nic.link.as_ref()?.settings.name));
+    Vec::from_iter(loans.iter().filter_map(send)).into_iter().chain([rdma]).collect()
+}
+
+fn move_rdma(loans: &[Loan], from: &Namespace, to: &Namespace) -> Result<(), Error> {
+    let indexes = Vec::from_iter(loans.iter().filter_map(|loan| loan.nic.rdma.as_ref()?.index));
+    if indexes.is_empty() {
+        return Ok(());
+    }
+    let devices = Devices::of(from)?;
+    let all = if devices.are_exclusive()? { devices.list()? } else { Vec::new() };
+    all.iter().filter(|(index, _)| indexes.contains(index)).try_for_each(|(index, name)| devices.send(*index, name, to))
+}
+
+fn restore_rdma<'a>(sysfs: &Sysfs, nics: impl Iterator<Item = &'a Nic>, host: &Namespace) -> Result<(), Error> {
+    let mut misnamed = Vec::new();
+    for (address, rdma) in nics.filter_map(|nic| Some((nic.function.address, nic.rdma.as_ref()?))) {
+        let now = super::Rdma::find(sysfs, &sysfs.folder(address)).ok_or(Error::Away(address))?;
+        misnamed.extend((now.device != rdma.device).then_some((now.device, &rdma.device)));
+    }
+    if misnamed.is_empty() {
+        return Ok(());
+    }
+    let devices = Devices::of(host)?;
+    let (all, index) =
+        (devices.list()?, |all: &[(u32, String)], name| all.iter().find(|it| it.1 == name).map(|it| it.0));
+    let misnamed = Vec::from_iter(misnamed.into_iter().filter_map(|(now, name)| Some((index(&all, now)?, name))));
+    misnamed.iter().try_for_each(|(index, _)| devices.rename(*index, &format!("berth{index}")))?;
+    misnamed.iter().try_for_each(|(index, name)| devices.rename(*index, name))
+}
+
+pub(super) fn find_on_host<'a>(sysfs: &Sysfs, nic: &Nic, links: &'a [Placed]) -> Result<&'a Placed, Error> {
     let address = nic.function.address;
     links_of(&sysfs.folder(address), links).first().copied().ok_or(Error::Away(address))
 }
 
-/// A pod that administers its network may have changed the name or the MAC address. It cannot make a link of
-/// the same kind as a real NIC's.
-fn find_in_pod<'a>(nic: &Nic, links: &'a [Placed]) -> Option<&'a Placed> {
-    let alike = || links.iter().filter(|placed| placed.link.kind == nic.link.kind);
-    let by_name = alike().find(|placed| placed.link.settings.name == nic.name_in_pod());
-    by_name.or_else(|| alike().find(|placed| placed.link.settings.mac == nic.link.settings.mac))
+/// A pod that administers its network may have changed every name and address of the link, but not its device.
+pub(super) fn find_in_pod<'a>(loan: &Loan, links: &'a [Placed]) -> Option<&'a Placed> {
+    let (link, planned) = (loan.nic.link.as_ref()?, &loan.plan.as_ref()?.settings);
+    let alike = || links.iter().filter(|placed| placed.link.kind == link.kind && placed.lower.is_none());
+    let address = loan.nic.function.address.to_string();
+    let by_device = alike().find(|placed| placed.parent.as_ref() == Some(&address));
+    // An old kernel does not say which that is, and a virtio link's is not the PCI function.
+    let others = || alike().filter(|it| it.parent.as_ref().is_none_or(|it| it.parse::<crate::pci::Address>().is_err()));
+    by_device
+        .or_else(|| others().find(|it| !it.link.settings.other_names.is_disjoint(&link.settings.other_names)))
+        .or_else(|| others().find(|it| [&link.settings.mac, &planned.mac].contains(&&it.link.settings.mac)))
+        .or_else(|| others().find(|it| it.name() == planned.name && link.kind == "device"))
 }

@@ -3,25 +3,36 @@
 //! A NIC is known by its PCI address. Its link's name and index change as it moves between namespaces.
 
 mod changes;
+mod configure;
+pub mod dhcp;
+mod ebpf;
+mod ethtool;
 mod link;
 mod loan;
+mod namespace;
 mod netlink;
+mod rdma;
+mod read;
+mod sysctl;
+mod usage;
 
 use std::{
-    io,
+    fs, io,
     net::IpAddr,
     path::{Path, PathBuf},
 };
 
 pub use changes::Changes;
-pub use link::{Cidr, Link, Route, Settings};
-pub use loan::{give_back, lend};
+pub use link::*;
+pub use loan::{Limits, Loan, Plan, give_back, inspect, lend};
+use namespace::Namespace;
+pub use rdma::Rdma;
+use read::Placed;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    DeviceNode,
     pci::{self, Function, Sysfs, names_in, read},
-    rail::{self, Candidate, Rails},
+    rail::Candidate,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -29,49 +40,40 @@ pub enum Error {
     #[error("cannot enter the network namespace {}", .0.display())]
     Namespace(PathBuf, #[source] io::Error),
     #[error("cannot {0}")]
-    Netlink(String, #[source] Box<rtnetlink::Error>),
-    #[error("the link of NIC {0} is not in the host's network namespace")]
+    Kernel(String, #[source] io::Error),
+    #[error("NIC {0} is not in the host's network namespace")]
     Away(pci::Address),
+    #[error("a pod with hostNetwork cannot be given a NIC; remove one or the other")]
+    HostNetwork,
+    #[error("the pod has a link {0} already; choose another interface.name in the claim's config")]
+    NameTaken(String),
+    #[error("{0} {1} by DHCP")]
+    Dhcp(String, &'static str),
 }
 
+/// It has a link, an RDMA device, or both.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Nic {
     pub function: Function,
-    pub link: Link,
+    pub link: Option<Link>,
     pub rdma: Option<Rdma>,
-    /// How many virtual functions are enabled, on a card that has them.
-    pub sriov_vfs: Option<u32>,
+    /// Whether it can have virtual functions.
+    pub sriov: bool,
     pub is_vf: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Rdma {
-    /// Such as `mlx5_0`.
-    pub device: String,
-    /// Its verbs device, and the connection manager. Not the files that can manage the subnet.
-    pub nodes: Vec<DeviceNode>,
-}
-
-impl Nic {
-    /// The host's name for it, unless that is the name of every pod's own link.
-    pub fn name_in_pod(&self) -> &str {
-        match self.link.settings.name.as_str() {
-            "eth0" => "hosteth0",
-            name => name,
-        }
-    }
 }
 
 pub struct Survey {
     /// The NICs that are on the host now, and that the host can do without.
     pub free: Vec<Nic>,
-    pub rails: Rails,
+    /// All that could be a GPU's, wherever they are now.
+    pub candidates: Vec<Candidate>,
 }
 
-/// `functions` are from [`Sysfs::functions`]. A link that carries one of `own` addresses is the host's.
-pub async fn survey(sysfs: &Sysfs, functions: &[Function], own: &[IpAddr]) -> Result<Survey, Error> {
-    let links = netlink::Namespace::own()?.links().await?;
-    let (uplinks, in_use) = (link::uplinks(&links, own), link::in_use(&links, own));
+/// `functions` are from [`Sysfs::functions`]. A link that carries one of `own` addresses is the host's, and `pods` is
+/// the folder of their network namespaces.
+pub fn survey(sysfs: &Sysfs, functions: &[Function], own: &[IpAddr], pods: &Path) -> Result<Survey, Error> {
+    let links = Namespace::own()?.links()?;
+    let (uplinks, in_use) = (usage::uplinks(&links, own), usage::in_use(&links, own));
     let (mut free, mut candidates) = (Vec::new(), Vec::new());
     for function in functions.iter().filter(|function| function.is_nic()) {
         let folder = sysfs.folder(function.address);
@@ -80,37 +82,33 @@ pub async fn survey(sysfs: &Sysfs, functions: &[Function], own: &[IpAddr]) -> Re
             continue;
         }
         // One that is busy in another way keeps its rail, or this node's numbers would differ from its peers'.
-        let rdma = rdma(sysfs, &folder);
-        candidates.push(Candidate { function, rdma: rdma.is_some() });
-        // A card with several ports on one function could only go whole.
-        if let [placed] = placed[..]
-            && !in_use.contains(&placed.index)
-        {
-            free.push(Nic {
-                function: function.clone(),
-                link: placed.link.clone(),
-                rdma,
-                sriov_vfs: read(&folder.join("sriov_numvfs")).and_then(|count| count.parse().ok()),
-                is_vf: folder.join("physfn").exists(),
-            });
-        }
+        let physical = fs::read_link(folder.join("physfn")).ok().and_then(|it| it.file_name()?.to_str()?.parse().ok());
+        candidates.push(Candidate { function: function.clone(), rdma: rdma::verbs(&folder).exists(), physical });
+
+        let (rdma, vfs) = (Rdma::find(sysfs, &folder), read(&folder.join("sriov_numvfs")));
+        let link = match placed[..] {
+            _ if !folder.join("driver").exists() => continue,
+            // Whoever had it could redirect or cut off its virtual functions.
+            _ if vfs.as_ref().is_some_and(|count| count != "0") => continue,
+            [placed] if !in_use.contains(&placed.index) => Some(placed),
+            // The folder stays, empty, while a link is in another namespace.
+            [] if rdma.is_some() && !folder.join("net").exists() => None,
+            // A card with several ports on one function could only go whole.
+            _ => continue,
+        };
+        let (sriov, is_vf) = (vfs.is_some(), physical.is_some());
+        let nic = Nic { function: function.clone(), link: link.map(|it| it.link.clone()), rdma, sriov, is_vf };
+        free.push((link.map(|placed| placed.index), nic));
     }
-    let gpus: Vec<_> = functions.iter().filter(|function| function.is_gpu()).collect();
-    Ok(Survey { free, rails: rail::assign(&gpus, &candidates) })
+    let under_pods = if free.is_empty() { Default::default() } else { usage::under_pods(pods) };
+    free.retain(|(index, _)| index.is_none_or(|index| !under_pods.contains(&index)));
+    Ok(Survey { free: free.into_iter().map(|(_, nic)| nic).collect(), candidates })
 }
 
-fn links_of<'a>(folder: &Path, links: &'a [link::Placed]) -> Vec<&'a link::Placed> {
+fn links_of<'a>(folder: &Path, links: &'a [Placed]) -> Vec<&'a Placed> {
     let mut names = names_in(&folder.join("net"));
     for virtio in names_in(folder).iter().filter(|name| name.starts_with("virtio")) {
         names.extend(names_in(&folder.join(virtio).join("net")));
     }
-    links.iter().filter(|placed| names.contains(&placed.link.settings.name)).collect()
-}
-
-fn rdma(sysfs: &Sysfs, folder: &Path) -> Option<Rdma> {
-    let node = |class: &Path, name: &str| DeviceNode::listed(class, name, Path::new("/dev/infiniband"));
-    let verbs = folder.join("infiniband_verbs");
-    let name = names_in(&verbs).into_iter().next()?;
-    let nodes = [Some(node(&verbs, &name)?), node(&sysfs.0.join("class/misc"), "rdma_cm")];
-    Some(Rdma { device: read(&verbs.join(name).join("ibdev"))?, nodes: nodes.into_iter().flatten().collect() })
+    links.iter().filter(|placed| names.iter().any(|name| name == placed.name())).collect()
 }

@@ -1,0 +1,290 @@
+//! DRANET's network configuration: the opaque parameters of a claim or a class for `dra.net`.
+
+use std::{collections::BTreeMap, fmt::Display, net::IpAddr, str::FromStr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Deserializer, de::Error};
+use serde_json::Value;
+
+use crate::report::decode;
+
+pub const LINK_SCOPE: u8 = 253;
+/// The kernel's own, and those that every pod has.
+const RESERVED_NAMES: [&str; 6] = [".", "..", "all", "default", "lo", "eth0"];
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    profile: Option<String>,
+    pub interface: Interface,
+    pub routes: Vec<Route>,
+    pub rules: Vec<Rule>,
+    pub neighbors: Vec<Neighbor>,
+    pub ethtool: Ethtool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Interface {
+    pub name: Option<String>,
+    pub addresses: Vec<Cidr>,
+    pub dhcp: Option<bool>,
+    pub mtu: Option<u32>,
+    pub hardware_addr: Option<Mac>,
+    pub gso_max_size: Option<u32>,
+    pub gro_max_size: Option<u32>,
+    #[serde(rename = "gsoIPv4MaxSize")]
+    pub gso_ipv4_max_size: Option<u32>,
+    #[serde(rename = "groIPv4MaxSize")]
+    pub gro_ipv4_max_size: Option<u32>,
+    pub disable_ebpf_programs: bool,
+    pub forwarding: bool,
+    pub arp_ignore: Option<u8>,
+    pub arp_announce: Option<u8>,
+    pub vrf: Option<Vrf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Vrf {
+    pub name: String,
+    table: Option<u32>,
+}
+
+/// A table of 0, here and in a rule, is the main one.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Route {
+    pub destination: Cidr,
+    pub gateway: Option<IpAddr>,
+    pub source: Option<IpAddr>,
+    #[serde(default)]
+    pub scope: u8,
+    #[serde(default)]
+    pub table: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Rule {
+    pub priority: u32,
+    pub source: Option<Cidr>,
+    pub destination: Option<Cidr>,
+    pub table: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Neighbor {
+    pub destination: IpAddr,
+    pub hardware_addr: Mac,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Ethtool {
+    pub features: BTreeMap<String, bool>,
+    pub private_flags: BTreeMap<String, bool>,
+}
+
+/// An address with the length of its prefix.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Cidr(pub IpNet);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mac(pub Vec<u8>);
+
+impl FromStr for Mac {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let digits = if text.contains('.') { 4 } else { 2 };
+        let groups = Vec::from_iter(text.split([':', '-', '.']));
+        let is_hex = |group: &&str| group.len() == digits && group.chars().all(|it| it.is_ascii_hexdigit());
+        let all = Some(groups.concat()).filter(|all| groups.iter().all(is_hex) && matches!(all.len(), 12 | 16 | 40));
+        let all = all.ok_or(())?;
+        (0..all.len())
+            .step_by(2)
+            .map(|at| u8::from_str_radix(&all[at..at + 2], 16).map_err(drop))
+            .collect::<Result<_, _>>()
+            .map(Self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Cidr {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        like(from, "10.1.2.0/24").map(Self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Mac {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        like(from, "02:00:00:0a:0b:0c")
+    }
+}
+
+fn like<'de, D: Deserializer<'de>, T: FromStr>(from: D, example: &str) -> Result<T, D::Error> {
+    let text = String::deserialize(from)?;
+    text.parse().map_err(|_| D::Error::custom(format!("{text:?} is not written like {example}")))
+}
+
+impl Vrf {
+    /// By default it follows from the name, as DRANET's does, so that NICs of several claims can meet in one VRF.
+    pub fn table(&self) -> u32 {
+        let fnv =
+            self.name.bytes().fold(0x811c_9dc5, |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
+        self.table.unwrap_or(1000 + fnv % 1000)
+    }
+}
+
+impl Config {
+    /// An error starts with the path of the field within the parameters.
+    pub fn parse(parameters: &Value) -> Result<Self, String> {
+        let config: Self = decode(&without_blanks(parameters))?;
+        require(config.profile.is_none(), "profile", "Berth asks no cloud or webhook; use the chart's network.pools")?;
+        config.interface.check().map_err(|why| format!("interface.{why}"))?;
+        for (index, route) in config.routes.iter().enumerate() {
+            route.check().map_err(|why| format!("routes[{index}].{why}"))?;
+        }
+        let has_both = config.interface.vrf.is_some() && !config.rules.is_empty();
+        require(!has_both, "rules", "a link in a VRF takes none; remove these or interface.vrf")?;
+        for (index, Rule { priority, source, destination, .. }) in config.rules.iter().enumerate() {
+            require(*priority <= 32767, format!("rules[{index}].priority"), "write 0 to 32767")?;
+            let alike =
+                source.zip(*destination).is_none_or(|(from, to)| from.0.addr().is_ipv4() == to.0.addr().is_ipv4());
+            require(alike, format!("rules[{index}].destination"), "use the IP version of the source")?;
+        }
+        Ok(config)
+    }
+}
+
+impl Interface {
+    fn check(&self) -> Result<(), String> {
+        for (field, name) in [("name", self.name.as_ref()), ("vrf.name", self.vrf.as_ref().map(|vrf| &vrf.name))] {
+            let Some(name) = name else { continue };
+            let is_plain = name.len() <= 15 && name.chars().all(|it| it.is_alphanumeric() || "-_.".contains(it));
+            require(is_plain, field, &format!("{name:?} is no link's name; use up to 15 letters, digits and -_."))?;
+            require(
+                !RESERVED_NAMES.contains(&name.as_str()),
+                field,
+                &format!("{name:?} is taken in every pod; choose another"),
+            )?;
+        }
+        require(self.dhcp != Some(true) || self.addresses.is_empty(), "dhcp", "remove this or interface.addresses")?;
+        for (index, ip) in self.addresses.iter().map(|it| it.0.addr()).enumerate() {
+            let is_a_hosts = !ip.is_unspecified() && !ip.is_multicast() && !ip.is_loopback();
+            require(
+                is_a_hosts,
+                format!("addresses[{index}]"),
+                &format!("a link cannot have {ip}; use a unicast address"),
+            )?;
+        }
+        require(self.mtu.is_none_or(|mtu| mtu >= 68), "mtu", "write at least 68")?;
+        let is_unicast = |Mac(mac): &Mac| mac.len() != 6 || mac[0] & 1 == 0 && mac.iter().any(|byte| *byte != 0);
+        require(
+            self.hardware_addr.iter().all(is_unicast),
+            "hardwareAddr",
+            "use a unicast address, such as one from 02:",
+        )?;
+        for (field, size) in self.sizes() {
+            require(size.is_none_or(|size| (1..=524_280).contains(&size)), field, "write 1 to 524280")?;
+        }
+        require(self.arp_ignore.is_none_or(|it| matches!(it, 0..=3 | 8)), "arpIgnore", "write 0, 1, 2, 3 or 8")?;
+        require(self.arp_announce.is_none_or(|it| it <= 2), "arpAnnounce", "write 0, 1 or 2")?;
+        let is_free = |vrf: &Vrf| !matches!(vrf.table(), 0 | 253..=255);
+        require(self.vrf.iter().all(is_free), "vrf.table", "0, 253, 254 and 255 are the kernel's; choose another")
+    }
+
+    pub fn sizes(&self) -> [(&'static str, Option<u32>); 4] {
+        [
+            ("gsoMaxSize", self.gso_max_size),
+            ("groMaxSize", self.gro_max_size),
+            ("gsoIPv4MaxSize", self.gso_ipv4_max_size),
+            ("groIPv4MaxSize", self.gro_ipv4_max_size),
+        ]
+    }
+}
+
+impl Route {
+    fn check(&self) -> Result<(), String> {
+        require(matches!(self.scope, 0 | LINK_SCOPE), "scope", "write 0, or 253 for a destination on the link")?;
+        require(self.gateway.is_some() || self.scope == LINK_SCOPE, "gateway", "give one, or set scope to 253")?;
+        let is_ipv4 = self.destination.0.addr().is_ipv4();
+        require(!is_ipv4 || self.gateway.is_none() || self.scope == 0, "scope", "write 0, or remove the gateway")?;
+        [("gateway", self.gateway), ("source", self.source)].into_iter().try_for_each(|(field, ip)| {
+            require(ip.is_none_or(|ip| ip.is_ipv4() == is_ipv4), field, "use the IP version of the destination")
+        })
+    }
+}
+
+pub fn require(holds: bool, field: impl Display, fix: &str) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(format!("{field}: {fix}")) }
+}
+
+/// Go reads a null or an empty string as an absent field, and templates leave many.
+fn without_blanks(value: &Value) -> Value {
+    match value {
+        Value::Object(fields) => {
+            let given = fields.iter().filter(|(_, value)| !value.is_null() && *value != "");
+            given.map(|(name, value)| (name.clone(), without_blanks(value))).collect()
+        }
+        Value::Array(items) => items.iter().map(without_blanks).collect(),
+        other => other.clone(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn blanks_are_absent_and_a_mac_address_has_three_spellings() {
+        let blank = json!({ "profile": "", "routes": null, "interface": { "name": "", "mtu": null } });
+        assert_eq!(Config::parse(&blank), Ok(Config::default()));
+        for text in ["02:00:00:0A:0b:0c", "02-00-00-0a-0b-0c", "0200.000a.0b0c"] {
+            assert_eq!(text.parse(), Ok(Mac(vec![2, 0, 0, 10, 11, 12])));
+        }
+        assert_eq!(
+            ["02:00:00:0a:0b", "+2:00:00:0a:0b:0c", "é:00:00:0a:0b:0c"].map(str::parse::<Mac>),
+            [Err(()), Err(()), Err(())]
+        );
+    }
+
+    #[test]
+    fn a_vrf_has_the_table_that_dranet_gives_its_name() {
+        // FNV-1a of "a" is 0xe40c292c.
+        assert_eq!(Vrf { name: "a".into(), table: None }.table(), 1000 + 0xe40c_292c % 1000);
+    }
+
+    #[test]
+    fn a_mistake_is_named() {
+        let route = |more: &str| format!(r#"{{"routes": [{{"destination": "10.0.0.0/8"{more}}}]}}"#);
+        let interface = |fields: &str| format!(r#"{{"interface": {{{fields}}}}}"#);
+        for (text, start) in [
+            (r#"{"profile": "gke"}"#.into(), "profile: Berth asks no cloud"),
+            (interface(r#""type": "ipvlan""#), "interface.type: unknown field"),
+            (interface(r#""name": "../../eth0""#), "interface.name: \"../../eth0\" is no link's name"),
+            (interface(r#""name": "net%d""#), "interface.name: \"net%d\" is no link's name"),
+            (interface(r#""name": "all""#), "interface.name: \"all\" is taken"),
+            (interface(r#""vrf": {"name": "lo"}"#), "interface.vrf.name: \"lo\" is taken"),
+            (interface(r#""vrf": {"name": "a", "table": 254}"#), "interface.vrf.table: "),
+            (interface(r#""addresses": ["10.0.0.1"]"#), "interface.addresses[0]: \"10.0.0.1\" is not written like"),
+            (interface(r#""addresses": ["ff02::1/64"]"#), "interface.addresses[0]: a link cannot have"),
+            (interface(r#""addresses": ["10.0.0.1/8"], "dhcp": true"#), "interface.dhcp: remove"),
+            (interface(r#""mtu": 67"#), "interface.mtu: write at least 68"),
+            (interface(r#""hardwareAddr": "01:00:00:00:00:01""#), "interface.hardwareAddr: use a unicast"),
+            (interface(r#""groIPv4MaxSize": 0"#), "interface.groIPv4MaxSize: write 1"),
+            (interface(r#""arpIgnore": 4"#), "interface.arpIgnore: "),
+            (route(""), "routes[0].gateway: give one"),
+            (route(r#", "gateway": "fd00::1""#), "routes[0].gateway: use the IP version"),
+            (route(r#", "gateway": "10.0.0.1", "scope": 253"#), "routes[0].scope: write 0, or remove"),
+            (r#"{"rules": [{"priority": 32768}]}"#.into(), "rules[0].priority: "),
+            (r#"{"rules": [{}], "interface": {"vrf": {"name": "a"}}}"#.into(), "rules: a link in a VRF"),
+        ] {
+            let error = Config::parse(&serde_json::from_str(&text).unwrap()).unwrap_err();
+            assert!(error.starts_with(start), "{error}");
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! Changes a link. Every call can be repeated.
+
+use std::{io, net::IpAddr};
+
+use netlink_packet_core::{DefaultNla, Emitable, NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
+use netlink_packet_route::{
+    AddressFamily,
+    address::{AddressAttribute, AddressFlags, AddressMessage, CacheInfo},
+    link::{InfoData, InfoKind, InfoVrf, LinkAttribute, LinkFlags, LinkInfo, LinkMessage, Prop},
+    neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
+    route::{RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteType},
+    rule::{RuleAction, RuleAttribute, RuleMessage},
+};
+use nix::libc::{RTM_NEWADDR, RTM_NEWLINK, RTM_NEWNEIGH, RTM_NEWROUTE, RTM_NEWRULE, RTM_SETLINK};
+
+use super::{
+    Error, ethtool,
+    link::{Address, OWN_TABLE, Route, Rule, Settings, Size},
+    namespace::Namespace,
+    read::{FLAGS, Placed},
+    sysctl,
+};
+
+const RTM_NEWLINKPROP: u16 = 108;
+const RTM_DELLINKPROP: u16 = 109;
+/// A link's own table is this far above its index, clear of those that people and VRFs use.
+const OWN_TABLES: u32 = 10_000;
+
+impl Namespace {
+    /// Moves a link to `to` and renames it there, in one request. It arrives down, without addresses.
+    pub fn send(&self, placed: &Placed, to: &Self, name: &str) -> Result<(), Error> {
+        let attributes = vec![LinkAttribute::NetNsFd(to.descriptor()), LinkAttribute::IfName(name.into())];
+        let action = || format!("move {} to another namespace, as {name}", placed.name());
+        self.change(RTM_SETLINK, 0, &link(placed.index, attributes), action)
+    }
+
+    pub fn set_up(&self, placed: &Placed, up: bool) -> Result<(), Error> {
+        let flags = if up { LinkFlags::Up } else { LinkFlags::empty() };
+        self.set_flags(placed, flags, LinkFlags::Up)
+    }
+
+    /// Leaves it down.
+    pub fn rename(&self, placed: &mut Placed, name: &str) -> Result<(), Error> {
+        self.set_up(placed, false)?;
+        self.set(placed, LinkAttribute::IfName(name.into()), &format!("name, to {name},"))?;
+        (placed.link.settings.name, placed.link.settings.up) = (name.into(), false);
+        Ok(())
+    }
+
+    /// Makes the VRF, unless it exists.
+    pub fn join_vrf(&self, placed: &Placed, name: &str, table: u32) -> Result<(), Error> {
+        let info = vec![LinkInfo::Kind(InfoKind::Vrf), LinkInfo::Data(InfoData::Vrf(vec![InfoVrf::TableId(table)]))];
+        let message = link(0, vec![LinkAttribute::IfName(name.into()), LinkAttribute::LinkInfo(info)]);
+        self.add(RTM_NEWLINK, NLM_F_EXCL, &message, || format!("make the VRF {name}, which needs the module vrf"))?;
+        let taken = || Error::Kernel(format!("make the VRF {name}"), io::ErrorKind::AlreadyExists.into());
+        let vrf = self.bare_links()?.into_iter().find(|it| it.name() == name && it.link.kind == "vrf");
+        let vrf = vrf.ok_or_else(taken)?;
+        self.set_up(&vrf, true)?;
+        self.set(placed, LinkAttribute::Controller(vrf.index), "VRF")?;
+        sysctl::accept_on_vrfs(self)
+    }
+
+    /// Takes nothing away from its addresses, routes, rules and neighbours: a link that has moved has none.
+    pub fn configure(&self, placed: &Placed, wanted: &Settings) -> Result<(), Error> {
+        let (mut placed, name) = (placed.clone(), &wanted.name);
+        self.shape(&mut placed, wanted)?;
+        ethtool::set(self, name, &wanted.tuning)?;
+        sysctl::set(self, name, &wanted.tuning.sysctls)?;
+        if placed.link.settings.up != wanted.up {
+            self.set_up(&placed, wanted.up)?;
+        }
+
+        // No route can name an address as its source while duplicates are looked for. This one is the NIC's already.
+        let index = placed.index;
+        let trusted = |it: &Address| Address { flags: it.flags | AddressFlags::Nodad.bits(), ..*it };
+        for it in &wanted.addresses {
+            let (first, action) = (if it.net.addr().is_ipv6() { trusted(it) } else { *it }, || {
+                format!("add the address {} to {name}", it.net)
+            });
+            self.add(RTM_NEWADDR, NLM_F_EXCL, &address(index, &first), action)?;
+            if first != *it {
+                self.change(RTM_NEWADDR, NLM_F_REPLACE, &address(index, it), action)?;
+            }
+        }
+        let (direct, indirect): (Vec<_>, Vec<_>) = wanted.routes.iter().partition(|it| it.gateway.is_none());
+        for it in direct.into_iter().chain(indirect) {
+            // Two NICs in a subnet have the same routes. IPv6 would share traffic with a default route that is there.
+            let how = if it.is_default() && it.destination.addr().is_ipv6() { NLM_F_EXCL } else { NLM_F_APPEND };
+            self.add(RTM_NEWROUTE, how, &route(index, it), || {
+                format!("add the route to {} on {name}", it.destination)
+            })?;
+        }
+        for it in &wanted.rules {
+            let action = || format!("add a rule of priority {} for {name}", it.priority);
+            self.add(RTM_NEWRULE, NLM_F_EXCL, &rule(&placed, it), action)?;
+        }
+        for (ip, mac) in &wanted.neighbors {
+            let action = || format!("add the neighbour {ip} to {name}");
+            self.add(RTM_NEWNEIGH, NLM_F_REPLACE, &neighbor(index, *ip, mac), action)?;
+        }
+        Ok(())
+    }
+
+    /// The settings of the link itself.
+    fn shape(&self, placed: &mut Placed, wanted: &Settings) -> Result<(), Error> {
+        let found = placed.link.settings.clone();
+        let property = |kind, name: &String| {
+            let message = link(placed.index, vec![LinkAttribute::PropList(vec![Prop::AltIfName(name.clone())])]);
+            self.add(kind, NLM_F_EXCL, &message, || format!("change the other name {name} of {}", found.name))
+        };
+        found.other_names.difference(&wanted.other_names).try_for_each(|name| property(RTM_DELLINKPROP, name))?;
+        wanted.other_names.difference(&found.other_names).try_for_each(|name| property(RTM_NEWLINKPROP, name))?;
+        if found.name != wanted.name {
+            self.rename(placed, &wanted.name)?;
+        }
+        if found.mac != wanted.mac {
+            self.set_up(placed, false)?;
+            placed.link.settings.up = false;
+            self.set(placed, LinkAttribute::Address(wanted.mac.clone()), "MAC address")?;
+        }
+        if found.mtu != wanted.mtu {
+            self.set(placed, LinkAttribute::Mtu(wanted.mtu), "MTU")?;
+        }
+        if found.alias != wanted.alias {
+            self.set(placed, LinkAttribute::IfAlias(wanted.alias.clone()), "alias")?;
+        }
+        if found.flags != wanted.flags {
+            self.set_flags(placed, LinkFlags::from_bits_retain(wanted.flags), FLAGS)?;
+        }
+        for (size, value) in wanted.sizes.iter().filter(|_| found.sizes != wanted.sizes) {
+            let attribute = match size {
+                Size::Queue => LinkAttribute::TxQueueLen,
+                Size::Gso => LinkAttribute::GsoMaxSize,
+                Size::Gro => LinkAttribute::GroMaxSize,
+                Size::GsoIpv4 => LinkAttribute::GsoIpv4MaxSize,
+                Size::GroIpv4 => LinkAttribute::GroIpv4MaxSize,
+            };
+            self.set(placed, attribute(*value), &format!("{size:?} size"))?;
+        }
+        Ok(())
+    }
+
+    fn set(&self, placed: &Placed, attribute: LinkAttribute, what: &str) -> Result<(), Error> {
+        self.change(RTM_SETLINK, 0, &link(placed.index, vec![attribute]), || {
+            format!("set the {what} of {}", placed.name())
+        })
+    }
+
+    fn set_flags(&self, placed: &Placed, flags: LinkFlags, mask: LinkFlags) -> Result<(), Error> {
+        let mut message = link(placed.index, Vec::new());
+        (message.header.flags, message.header.change_mask) = (flags, mask);
+        self.change(RTM_SETLINK, 0, &message, || format!("set the state of {}", placed.name()))
+    }
+
+    /// It may be there from an earlier attempt, or from the host's own DHCP client.
+    fn add(&self, kind: u16, how: u16, message: &impl Emitable, action: impl Fn() -> String) -> Result<(), Error> {
+        match self.change(kind, NLM_F_CREATE | how, message, action) {
+            Err(Error::Kernel(_, error)) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            result => result,
+        }
+    }
+
+    fn change(&self, kind: u16, flags: u16, message: &impl Emitable, action: impl Fn() -> String) -> Result<(), Error> {
+        self.route.ask(kind, flags, message).map(drop).map_err(|error| Error::Kernel(action(), error))
+    }
+}
+
+fn family(ipv6: bool) -> AddressFamily {
+    if ipv6 { AddressFamily::Inet6 } else { AddressFamily::Inet }
+}
+
+fn table(index: u32, table: u32) -> u32 {
+    if table == OWN_TABLE { OWN_TABLES.saturating_add(index) } else { table }
+}
+
+fn link(index: u32, attributes: Vec<LinkAttribute>) -> LinkMessage {
+    let mut message = LinkMessage::default();
+    (message.header.index, message.attributes) = (index, attributes);
+    message
+}
+
+fn address(index: u32, address: &Address) -> AddressMessage {
+    let (mut message, ip) = (AddressMessage::default(), address.net.addr());
+    let (header, attributes) = (&mut message.header, &mut message.attributes);
+    (header.family, header.index) = (family(ip.is_ipv6()), index);
+    (header.prefix_len, header.scope) = (address.net.prefix_len(), address.scope.into());
+    attributes.extend([AddressAttribute::Local(ip), AddressAttribute::Address(ip)]);
+    attributes.push(AddressAttribute::Flags(AddressFlags::from_bits_retain(address.flags)));
+    attributes.extend(address.broadcast.map(AddressAttribute::Broadcast));
+    attributes.extend(address.metric.map(AddressAttribute::RoutePriority));
+    attributes.extend(address.lifetime.map(|seconds| {
+        let mut info = CacheInfo::default();
+        (info.ifa_valid, info.ifa_preferred) = (seconds.max(1), seconds);
+        AddressAttribute::CacheInfo(info)
+    }));
+    message
+}
+
+fn route(index: u32, route: &Route) -> RouteMessage {
+    let (mut message, to) = (RouteMessage::default(), route.destination);
+    let (header, attributes) = (&mut message.header, &mut message.attributes);
+    (header.address_family, header.destination_prefix_length) = (family(to.addr().is_ipv6()), to.prefix_len());
+    (header.kind, header.scope, header.protocol) = (RouteType::Unicast, route.scope.into(), route.protocol.into());
+    header.flags.set(RouteFlags::Onlink, route.onlink);
+    attributes.extend([RouteAttribute::Destination(to.addr().into()), RouteAttribute::Oif(index)]);
+    attributes.extend([RouteAttribute::Table(table(index, route.table)), RouteAttribute::Priority(route.metric)]);
+    attributes.extend(route.gateway.map(|ip| RouteAttribute::Gateway(ip.into())));
+    attributes.extend(route.source.map(|ip| RouteAttribute::PrefSource(ip.into())));
+    let options = route.options.iter().map(|(kind, value)| RouteMetric::Other(DefaultNla::new(*kind, value.clone())));
+    attributes.extend((!route.options.is_empty()).then(|| RouteAttribute::Metrics(options.collect())));
+    message
+}
+
+fn rule(placed: &Placed, rule: &Rule) -> RuleMessage {
+    let mut message = RuleMessage::default();
+    let (header, attributes) = (&mut message.header, &mut message.attributes);
+    (header.family, header.action) = (family(rule.ipv6), RuleAction::ToTable);
+    [header.src_len, header.dst_len] = [rule.source, rule.destination].map(|net| net.map_or(0, |it| it.prefix_len()));
+    attributes.extend([RuleAttribute::Priority(rule.priority), RuleAttribute::Protocol(rule.protocol.into())]);
+    attributes.push(RuleAttribute::Table(table(placed.index, rule.table)));
+    attributes.extend(rule.source.map(|net| RuleAttribute::Source(net.addr())));
+    attributes.extend(rule.destination.map(|net| RuleAttribute::Destination(net.addr())));
+    attributes.extend(rule.inbound.then(|| RuleAttribute::Iifname(placed.name().into())));
+    attributes.extend(rule.outbound.then(|| RuleAttribute::Oifname(placed.name().into())));
+    message
+}
+
+fn neighbor(index: u32, ip: IpAddr, mac: &[u8]) -> NeighbourMessage {
+    let mut message = NeighbourMessage::default();
+    let header = &mut message.header;
+    (header.family, header.ifindex, header.state) = (family(ip.is_ipv6()), index, NeighbourState::Permanent);
+    let ip = match ip {
+        IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
+        IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),
+    };
+    message.attributes = vec![NeighbourAttribute::Destination(ip), NeighbourAttribute::LinkLayerAddress(mac.into())];
+    message
+}

@@ -1,0 +1,133 @@
+//! DHCP messages in Ethernet frames, as in RFC 2131. A link with no address has no use of the kernel's UDP.
+
+use std::{collections::BTreeMap, net::Ipv4Addr};
+
+pub type Mac = [u8; 6];
+
+pub const MASK: u8 = 1;
+pub const ROUTERS: u8 = 3;
+pub const MTU: u8 = 26;
+pub const WANTED_ADDRESS: u8 = 50;
+pub const LIFETIME: u8 = 51;
+pub const KIND: u8 = 53;
+pub const SERVER: u8 = 54;
+pub const WANTED_OPTIONS: u8 = 55;
+pub const RENEWAL_TIME: u8 = 58;
+pub const ROUTES: u8 = 121;
+pub const CLIENT_PORT: u16 = 68;
+
+const SERVER_PORT: u16 = 67;
+const COOKIE: [u8; 4] = [99, 130, 83, 99];
+const FIXED_PART: usize = 236;
+/// Relays drop what is shorter than a BOOTP message.
+const LEAST: usize = 300;
+const END: u8 = 255;
+
+#[derive(Clone, Copy)]
+pub struct Host {
+    pub mac: Mac,
+    pub ip: Ipv4Addr,
+}
+
+pub const EVERYONE: Host = Host { mac: [0xff; 6], ip: Ipv4Addr::BROADCAST };
+
+#[derive(Debug, PartialEq)]
+pub struct Reply {
+    pub id: u32,
+    /// The server's, or that of the router on the way to it.
+    pub from: Mac,
+    pub address: Ipv4Addr,
+    pub options: BTreeMap<u8, Vec<u8>>,
+}
+
+pub fn request(id: u32, from: Host, to: Host, options: &[(u8, &[u8])]) -> Vec<u8> {
+    // With no address yet, and perhaps another MAC address than the link's, only a broadcast is sure to arrive.
+    let flags = if from.ip.is_unspecified() { 0x80 } else { 0 };
+    let mut body =
+        [&[1, 1, 6, 0][..], &id.to_be_bytes(), &[0, 0, flags, 0], &from.ip.octets(), &[0; 12], &from.mac].concat();
+    body.resize(FIXED_PART, 0);
+    body.extend(COOKIE);
+    for (code, value) in options {
+        body.extend([*code, value.len().try_into().expect("our options are short")].iter().chain(*value));
+    }
+    body.push(END);
+    body.resize(body.len().max(LEAST), 0);
+
+    let length = |headers: usize| u16::try_from(headers + body.len()).expect("our messages are short").to_be_bytes();
+    let mut ip =
+        [&[0x45, 0][..], &length(28), &[0, 0, 0, 0, 64, 17, 0, 0], &from.ip.octets(), &to.ip.octets()].concat();
+    let sum = checksum(&ip);
+    ip[10..12].copy_from_slice(&sum.to_be_bytes());
+    let udp = [CLIENT_PORT.to_be_bytes(), SERVER_PORT.to_be_bytes(), length(8), [0, 0]];
+    [&to.mac[..], &from.mac, &[8, 0], &ip, udp.as_flattened(), &body].concat()
+}
+
+fn checksum(bytes: &[u8]) -> u16 {
+    let add = |sum: u16, word: &[u8; 2]| {
+        let (sum, carry) = sum.overflowing_add(u16::from_be_bytes(*word));
+        sum + u16::from(carry)
+    };
+    !bytes.as_chunks().0.iter().fold(0, add)
+}
+
+impl Reply {
+    /// Of a frame that holds UDP for the client's port.
+    pub fn parse(frame: &[u8]) -> Option<Self> {
+        let body = frame.get(14 + usize::from(frame.get(14)? & 0xf) * 4 + 8..)?;
+        let mut rest = body.get(FIXED_PART..)?.strip_prefix(&COOKIE).filter(|_| body[0] == 2)?;
+        let mut options = BTreeMap::<_, Vec<_>>::new();
+        loop {
+            rest = match rest {
+                [0, after @ ..] => after,
+                [] | [END, ..] => break,
+                [code, length, after @ ..] => {
+                    let (value, after) = after.split_at_checked(usize::from(*length))?;
+                    // A long option comes in parts.
+                    options.entry(*code).or_default().extend(value);
+                    after
+                }
+                [_] => return None,
+            };
+        }
+        let word = |at: usize| body[at..].first_chunk::<4>().copied();
+        let (id, from) = (u32::from_be_bytes(word(4)?), *frame[6..].first_chunk()?);
+        Some(Self { id, from, address: word(16)?.into(), options })
+    }
+
+    pub fn option<const N: usize>(&self, code: u8) -> Option<[u8; N]> {
+        self.options.get(&code)?.first_chunk().copied()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn reply(options: &[(u8, &[u8])]) -> Vec<u8> {
+        let mut frame = request(7, Host { mac: [2; 6], ip: Ipv4Addr::LOCALHOST }, EVERYONE, options);
+        frame[42] = 2;
+        frame
+    }
+
+    #[test]
+    fn an_option_in_parts_is_read_whole_and_a_request_is_no_reply() {
+        let parsed = Reply::parse(&reply(&[(ROUTES, &[1, 2]), (KIND, &[5]), (ROUTES, &[3])])).unwrap();
+        assert_eq!(
+            (parsed.id, parsed.from, parsed.option(ROUTES), parsed.option(KIND)),
+            (7, [2; 6], Some([1, 2, 3]), Some([5]))
+        );
+        assert_eq!(Reply::parse(&request(7, EVERYONE, EVERYONE, &[])), None);
+        assert_eq!(checksum(&reply(&[])[14..34]), 0);
+    }
+
+    proptest! {
+        #[test]
+        fn a_frame_that_is_cut_short_of_its_options_is_refused(length in 0..282usize, header: u8) {
+            let mut frame = reply(&[]);
+            frame[14] = header | 5;
+            prop_assert_eq!(Reply::parse(&frame[..length]), None);
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Takes off a link the programs that a CNI attached on the host. A move drops tc's classic filters, but not these.
+
+use std::{
+    io,
+    os::fd::{AsRawFd, FromRawFd, OwnedFd},
+};
+
+use nix::{errno::Errno, libc};
+
+use super::{Error, namespace::Namespace, read::Placed};
+
+const PROG_DETACH: i32 = 9;
+const PROG_GET_FD_BY_ID: i32 = 13;
+const PROG_QUERY: i32 = 16;
+const LINK_GET_FD_BY_ID: i32 = 30;
+const LINK_DETACH: i32 = 34;
+/// Ingress and egress.
+const TCX: [u32; 2] = [46, 47];
+const MOST_PROGRAMS: usize = 64;
+
+#[derive(Default)]
+#[repr(C)]
+struct Query {
+    index: u32,
+    hook: u32,
+    flags: [u32; 2],
+    programs: u64,
+    count: u32,
+    padding: u32,
+    program_flags: u64,
+    links: u64,
+    link_flags: u64,
+    revision: u64,
+}
+
+pub(super) fn detach(namespace: &Namespace, placed: &Placed) -> Result<(), Error> {
+    let detached = namespace.within(|| TCX.into_iter().try_for_each(|hook| clear(placed.index, hook)));
+    detached.map_err(|error| Error::Kernel(format!("detach the eBPF programs of {}", placed.name()), error))
+}
+
+#[allow(unsafe_code)]
+fn clear(index: u32, hook: u32) -> io::Result<()> {
+    let [mut programs, mut links] = [[0u32; MOST_PROGRAMS]; 2];
+    let mut query = Query { index, hook, count: 64, ..Query::default() };
+    [query.programs, query.links] = [&mut programs, &mut links].map(|it| it.as_mut_ptr().expose_provenance() as u64);
+    // SAFETY: both lists have room for `count` ids, and outlive the call.
+    match unsafe { bpf(PROG_QUERY, &mut query) } {
+        // Linux has these hooks from 6.6.
+        Err(Errno::EINVAL | Errno::E2BIG | Errno::ENOSYS) => return Ok(()),
+        queried => queried?,
+    };
+    for (program, link) in programs.into_iter().zip(links).take(query.count as usize) {
+        let (command, id) = if link == 0 { (PROG_GET_FD_BY_ID, program) } else { (LINK_GET_FD_BY_ID, link) };
+        // SAFETY: the argument holds no pointer, and the result is a new descriptor.
+        let object = unsafe { OwnedFd::from_raw_fd(bpf(command, &mut [id])?) };
+        let descriptor = object.as_raw_fd().unsigned_abs();
+        let (command, mut words) =
+            if link == 0 { (PROG_DETACH, [index, descriptor, hook]) } else { (LINK_DETACH, [descriptor, 0, 0]) };
+        // SAFETY: the argument holds no pointer.
+        unsafe { bpf(command, &mut words) }?;
+    }
+    Ok(())
+}
+
+/// # Safety
+///
+/// The pointers in `argument` must be valid for what `command` does with them.
+#[allow(unsafe_code)]
+unsafe fn bpf<T>(command: i32, argument: &mut T) -> Result<i32, Errno> {
+    // SAFETY: the kernel is told the argument's size, and the rest is the caller's promise.
+    let result = unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *argument, size_of::<T>()) };
+    i32::try_from(Errno::result(result)?).map_err(|_| Errno::EOVERFLOW)
+}

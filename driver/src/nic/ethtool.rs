@@ -1,0 +1,132 @@
+//! A link's offloads and its driver's private flags, through the ioctl that every driver has.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    os::fd::{AsFd, AsRawFd},
+};
+
+use nix::{errno::Errno, libc};
+
+use super::{Error, link::Tuning, namespace::Namespace};
+
+const GET_STRINGS: u32 = 0x1b;
+const GET_PRIVATE_FLAGS: u32 = 0x27;
+const SET_PRIVATE_FLAGS: u32 = 0x28;
+const GET_SET_SIZES: u32 = 0x37;
+const GET_FEATURES: u32 = 0x3a;
+const SET_FEATURES: u32 = 0x3b;
+const PRIVATE_FLAGS: u32 = 2;
+const FEATURES: u32 = 4;
+const WORDS_IN_A_NAME: usize = 8;
+/// The kernel does not ask how much room there is for names. Both lists are bounded by the bits that hold their values.
+const MOST_NAMES: usize = 256;
+
+struct Link<'a> {
+    namespace: &'a Namespace,
+    name: &'a str,
+}
+
+struct Feature {
+    name: String,
+    changeable: bool,
+    requested: bool,
+    active: bool,
+}
+
+/// Fills in `tuning`, and returns the features that cannot be changed.
+pub(super) fn get(namespace: &Namespace, name: &str, tuning: &mut Tuning) -> Result<BTreeMap<String, bool>, Error> {
+    let (link, failed) =
+        (Link { namespace, name }, |error| Error::Kernel(format!("read the offloads of {name}"), error));
+    let (changeable, fixed): (Vec<_>, _) = link.features().map_err(failed)?.into_iter().partition(|it| it.changeable);
+    tuning.features = changeable.into_iter().map(|it| (it.name, it.requested)).collect();
+    tuning.private_flags = link.private_flags().map_err(failed)?.into_iter().collect();
+    Ok(fixed.into_iter().map(|it| (it.name, it.active)).collect())
+}
+
+pub(super) fn set(namespace: &Namespace, name: &str, tuning: &Tuning) -> Result<(), Error> {
+    let link = Link { namespace, name };
+    // A private flag can decide which features there are.
+    let set = link.set_private_flags(&tuning.private_flags).and_then(|()| link.set_features(&tuning.features));
+    set.map_err(|error| Error::Kernel(format!("set the offloads of {name}"), error))
+}
+
+impl Link<'_> {
+    fn features(&self) -> io::Result<Vec<Feature>> {
+        let names = self.names(FEATURES)?;
+        let blocks = names.len().div_ceil(32);
+        let answer = self.call(&[GET_FEATURES, word(blocks)], 4 * blocks)?;
+        let bit = |index: usize, field: usize| answer[2 + index / 32 * 4 + field] >> (index % 32) & 1 == 1;
+        let feature = |(at, name)| Feature { name, changeable: bit(at, 0), requested: bit(at, 1), active: bit(at, 2) };
+        Ok(names.into_iter().enumerate().map(feature).collect())
+    }
+
+    fn set_features(&self, wanted: &BTreeMap<String, bool>) -> io::Result<()> {
+        let features = self.features()?;
+        // For each block of 32: which to change, and to what.
+        let mut blocks = vec![[0, 0]; features.len().div_ceil(32)];
+        for (index, feature) in features.iter().enumerate() {
+            if feature.changeable && wanted.get(&feature.name) == Some(&!feature.requested) {
+                blocks[index / 32][0] |= 1 << (index % 32);
+                blocks[index / 32][1] |= u32::from(!feature.requested) << (index % 32);
+            }
+        }
+        if blocks.iter().any(|[changed, _]| *changed != 0) {
+            self.call(&[&[SET_FEATURES, word(blocks.len())], blocks.as_flattened()].concat(), 0)?;
+        }
+        Ok(())
+    }
+
+    fn private_flags(&self) -> io::Result<Vec<(String, bool)>> {
+        let names = self.names(PRIVATE_FLAGS)?;
+        let flags = if names.is_empty() { 0 } else { self.call(&[GET_PRIVATE_FLAGS], 1)?[1] };
+        Ok(names.into_iter().zip(0..32).map(|(name, index)| (name, flags >> index & 1 == 1)).collect())
+    }
+
+    fn set_private_flags(&self, wanted: &BTreeMap<String, bool>) -> io::Result<()> {
+        let flags = self.private_flags()?;
+        if flags.iter().any(|(name, on)| wanted.get(name) == Some(&!on)) {
+            let bits = flags.iter().zip(0..).map(|((name, on), at)| u32::from(*wanted.get(name).unwrap_or(on)) << at);
+            self.call(&[SET_PRIVATE_FLAGS, bits.sum()], 0)?;
+        }
+        Ok(())
+    }
+
+    fn names(&self, set: u32) -> io::Result<Vec<String>> {
+        let mask = bytes_to_words(&(1u64 << set).to_ne_bytes());
+        let count = self.call(&[GET_SET_SIZES, 0, mask[0], mask[1]], 1)?[4] as usize;
+        if count == 0 || count > MOST_NAMES {
+            return Ok(Vec::new());
+        }
+        let answer = self.call(&[GET_STRINGS, set, word(count)], MOST_NAMES * WORDS_IN_A_NAME)?;
+        let name = |words: &[u32]| {
+            let bytes = words.iter().flat_map(|word| word.to_ne_bytes()).take_while(|byte| *byte != 0);
+            bytes.map(char::from).collect()
+        };
+        Ok(answer[3..].chunks(WORDS_IN_A_NAME).take(count).map(name).collect())
+    }
+
+    /// The kernel reads the command from `words`, and answers in them and in `room` more.
+    fn call(&self, words: &[u32], room: usize) -> io::Result<Vec<u32>> {
+        let mut buffer = [words, &vec![0; room]].concat();
+        let ifr_ifru = libc::__c_anonymous_ifr_ifru { ifru_data: buffer.as_mut_ptr().cast() };
+        let mut request = libc::ifreq { ifr_name: [0; libc::IFNAMSIZ], ifr_ifru };
+        for (place, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(self.name.bytes()) {
+            *place = libc::c_char::from_ne_bytes([byte]);
+        }
+        #[allow(unsafe_code)]
+        // SAFETY: the request and its buffer outlive the call, and each caller leaves room for its command's answer.
+        let result =
+            unsafe { libc::ioctl(self.namespace.route.as_fd().as_raw_fd(), libc::SIOCETHTOOL, &raw mut request) };
+        Errno::result(result)?;
+        Ok(buffer)
+    }
+}
+
+fn word(count: usize) -> u32 {
+    u32::try_from(count).expect("it is at most MOST_NAMES")
+}
+
+fn bytes_to_words(bytes: &[u8]) -> Vec<u32> {
+    bytes.as_chunks().0.iter().copied().map(u32::from_ne_bytes).collect()
+}

@@ -1,0 +1,257 @@
+//! Reads the links of a network namespace from netlink.
+
+use std::{collections::BTreeMap, io, net::IpAddr};
+
+use ipnet::IpNet;
+use netlink_packet_core::{Emitable, Nla, Parseable};
+use netlink_packet_route::{
+    AddressFamily,
+    address::{AddressAttribute, AddressFlags, AddressMessage},
+    link::{LinkAttribute, LinkExtentMask, LinkFlags, LinkInfo, LinkMessage, Prop},
+    neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
+    route::{RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteProtocol, RouteType},
+    rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage},
+};
+use nix::libc::{RTM_GETADDR, RTM_GETLINK, RTM_GETNEIGH, RTM_GETROUTE, RTM_GETRULE};
+
+use super::{
+    Error,
+    link::{Address, Link, MAIN_TABLE, Route, Rule, Size},
+    namespace::Namespace,
+};
+
+/// Those of a link's flags that are settings.
+pub(super) const FLAGS: LinkFlags =
+    LinkFlags::Noarp.union(LinkFlags::Promisc).union(LinkFlags::Allmulti).union(LinkFlags::Multicast);
+
+/// A link, with what holds only within its present namespace.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Placed {
+    pub index: u32,
+    pub link: Link,
+    /// The device that it belongs to, such as a PCI address. Linux says from 5.14.
+    pub parent: Option<String>,
+    pub max_mtu: Option<u32>,
+    /// The most that its driver takes for segmenting, in bytes.
+    pub max_segments: Option<u32>,
+    /// The bond or bridge that it belongs to.
+    pub controller: Option<u32>,
+    /// The link that it is stacked on, as a VLAN is.
+    pub lower: Option<u32>,
+    /// The same, where that link is in another namespace.
+    pub lower_elsewhere: Option<u32>,
+    /// Whether a rule leads the traffic of other addresses than its own to its routes.
+    pub routes_others: bool,
+}
+
+impl Placed {
+    pub fn name(&self) -> &str {
+        &self.link.settings.name
+    }
+}
+
+impl Namespace {
+    /// Without their addresses, routes, rules and neighbours.
+    pub fn bare_links(&self) -> Result<Vec<Placed>, Error> {
+        let mut request = LinkMessage::default();
+        request.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
+        Ok(self.list(RTM_GETLINK, &request, "links")?.map(link).collect())
+    }
+
+    pub fn links(&self) -> Result<Vec<Placed>, Error> {
+        let mut links = BTreeMap::from_iter(self.bare_links()?.into_iter().map(|placed| (placed.index, placed)));
+        for message in self.list(RTM_GETADDR, &AddressMessage::default(), "addresses")? {
+            links.entry(message.header.index).and_modify(|it| it.link.settings.addresses.extend(address(&message)));
+        }
+        for message in self.list(RTM_GETROUTE, &RouteMessage::default(), "routes")? {
+            for (index, route) in routes(&message) {
+                links.entry(index).and_modify(|it| it.link.settings.routes.push(route));
+            }
+        }
+        for message in self.list(RTM_GETNEIGH, &NeighbourMessage::default(), "neighbours")? {
+            links.entry(message.header.ifindex).and_modify(|it| it.link.settings.neighbors.extend(neighbor(message)));
+        }
+        for message in self.list(RTM_GETRULE, &RuleMessage::default(), "rules")? {
+            for placed in links.values_mut() {
+                let settings = &mut placed.link.settings;
+                let Some(rule) = rule(&message, &settings.name) else { continue };
+                let leads = |it: &Route| it.table == rule.table && it.destination.addr().is_ipv6() == rule.ipv6;
+                if rule.table == MAIN_TABLE || !settings.routes.iter().any(leads) {
+                    continue;
+                }
+                match rule.source.is_none_or(|from| settings.addresses.iter().any(|it| from.contains(&it.net.addr()))) {
+                    true => settings.rules.push(rule),
+                    false => placed.routes_others = true,
+                }
+            }
+        }
+        Ok(links.into_values().collect())
+    }
+
+    /// One that the library cannot read, such as a link of a new kind, is left out.
+    fn list<M: Emitable + Parseable<[u8]>>(
+        &self,
+        kind: u16,
+        request: &M,
+        what: &'static str,
+    ) -> Result<impl Iterator<Item = M> + use<M>, Error> {
+        let answers = match self.route.list(kind, request) {
+            // A kernel can be built without rules.
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => Vec::new(),
+            answers => answers.map_err(|error| Error::Kernel(format!("list {what}"), error))?,
+        };
+        let parse = move |bytes: Vec<u8>| M::parse(&bytes).inspect_err(|error| tracing::debug!(%error, what)).ok();
+        Ok(answers.into_iter().filter_map(parse))
+    }
+}
+
+fn link(message: LinkMessage) -> Placed {
+    let mut placed = Placed { index: message.header.index, ..Placed::default() };
+    let (link, flags) = (&mut placed.link, message.header.flags);
+    (link.kind, link.carrier) = ("device".into(), flags.contains(LinkFlags::LowerUp));
+    link.encapsulation = message.header.link_layer_type.to_string().to_lowercase();
+    let settings = &mut link.settings;
+    (settings.up, settings.flags) = (flags.contains(LinkFlags::Up), (flags & FLAGS).bits());
+    let elsewhere = message.attributes.iter().any(|attribute| matches!(attribute, LinkAttribute::LinkNetNsId(_)));
+    for attribute in message.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => settings.name = name,
+            LinkAttribute::Address(mac) => settings.mac = mac,
+            LinkAttribute::Mtu(mtu) => settings.mtu = mtu,
+            LinkAttribute::IfAlias(alias) => settings.alias = alias,
+            LinkAttribute::TxQueueLen(size) => settings.sizes.extend([(Size::Queue, size)]),
+            LinkAttribute::GsoMaxSize(size) => settings.sizes.extend([(Size::Gso, size)]),
+            LinkAttribute::GroMaxSize(size) => settings.sizes.extend([(Size::Gro, size)]),
+            LinkAttribute::GsoIpv4MaxSize(size) => settings.sizes.extend([(Size::GsoIpv4, size)]),
+            LinkAttribute::GroIpv4MaxSize(size) => settings.sizes.extend([(Size::GroIpv4, size)]),
+            LinkAttribute::OperState(state) => link.state = format!("{state:?}").to_lowercase(),
+            LinkAttribute::ParentDevName(name) => placed.parent = Some(name),
+            LinkAttribute::MaxMtu(mtu @ 1..) => placed.max_mtu = Some(mtu),
+            LinkAttribute::TsoMaxSize(size) => placed.max_segments = Some(size),
+            LinkAttribute::Controller(index) => placed.controller = Some(index),
+            LinkAttribute::Link(index) if elsewhere => placed.lower_elsewhere = Some(index),
+            LinkAttribute::Link(index) if index != placed.index => placed.lower = Some(index),
+            LinkAttribute::PropList(all) => {
+                let name = |property| if let Prop::AltIfName(name) = property { Some(name) } else { None };
+                settings.other_names.extend(all.into_iter().filter_map(name));
+            }
+            LinkAttribute::LinkInfo(infos) => {
+                for info in infos {
+                    if let LinkInfo::Kind(kind) = info {
+                        link.kind = kind.to_string();
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+    placed
+}
+
+fn address(message: &AddressMessage) -> Option<Address> {
+    let (mut ip, mut flags) = (None, AddressFlags::empty());
+    let mut address = Address { scope: message.header.scope.into(), ..Address::default() };
+    for attribute in &message.attributes {
+        match attribute {
+            // With a peer, the link's own address is in Local.
+            AddressAttribute::Local(local) => ip = Some(*local),
+            AddressAttribute::Address(other) => ip = ip.or(Some(*other)),
+            AddressAttribute::Broadcast(broadcast) => address.broadcast = Some(*broadcast),
+            AddressAttribute::Flags(all) => flags = *all,
+            AddressAttribute::RoutePriority(metric) => address.metric = Some(*metric),
+            AddressAttribute::CacheInfo(info) => address.lifetime = Some(info.ifa_valid).filter(|it| *it != u32::MAX),
+            _ => {}
+        }
+    }
+    address.flags = (flags & (AddressFlags::Nodad | AddressFlags::Noprefixroute | AddressFlags::Managetempaddr)).bits();
+    // For IPv6, that flag marks a temporary address.
+    let is_made =
+        matches!(ip?, IpAddr::V6(ip) if ip.is_unicast_link_local() || flags.contains(AddressFlags::Secondary));
+    address.net = IpNet::new(ip?, message.header.prefix_len).ok()?;
+    (!is_made).then_some(address)
+}
+
+/// The route once for each link that it leaves by.
+fn routes(message: &RouteMessage) -> Vec<(u32, Route)> {
+    let header = &message.header;
+    let anywhere = match header.address_family {
+        _ if header.kind != RouteType::Unicast || header.protocol == RouteProtocol::Kernel => return Vec::new(),
+        AddressFamily::Inet => IpNet::V4(Default::default()),
+        AddressFamily::Inet6 => IpNet::V6(Default::default()),
+        _ => return Vec::new(),
+    };
+    let ip = |address: &RouteAddress| match address {
+        RouteAddress::Inet(ip) => Some(IpAddr::V4(*ip)),
+        RouteAddress::Inet6(ip) => Some(IpAddr::V6(*ip)),
+        _ => None,
+    };
+    let gateway = |attributes: &[RouteAttribute]| {
+        attributes.iter().find_map(|attribute| if let RouteAttribute::Gateway(to) = attribute { ip(to) } else { None })
+    };
+    let mut route = Route {
+        table: header.table.into(),
+        scope: header.scope.into(),
+        protocol: header.protocol.into(),
+        onlink: header.flags.contains(RouteFlags::Onlink),
+        ..Route::new(anywhere, None)
+    };
+    let mut hops = Vec::new();
+    for attribute in &message.attributes {
+        match attribute {
+            RouteAttribute::Destination(address) => {
+                let net = ip(address).and_then(|ip| IpNet::new(ip, header.destination_prefix_length).ok());
+                route.destination = net.unwrap_or(anywhere);
+            }
+            RouteAttribute::PrefSource(address) => route.source = ip(address),
+            RouteAttribute::Table(table) => route.table = *table,
+            RouteAttribute::Priority(metric) => route.metric = *metric,
+            RouteAttribute::Metrics(options) => route.options.extend(options.iter().map(|option| {
+                let mut value = vec![0; option.value_len()];
+                option.emit_value(&mut value);
+                (option.kind(), value)
+            })),
+            RouteAttribute::Oif(index) => hops.push((*index, gateway(&message.attributes))),
+            RouteAttribute::MultiPath(paths) => {
+                hops.extend(paths.iter().map(|hop| (hop.interface_index, gateway(&hop.attributes))));
+            }
+            _ => {}
+        }
+    }
+    hops.into_iter().map(|(index, gateway)| (index, Route { gateway, ..route.clone() })).collect()
+}
+
+fn neighbor(message: NeighbourMessage) -> Option<(IpAddr, Vec<u8>)> {
+    let (mut ip, mut mac) = (None, None);
+    for attribute in message.attributes {
+        match attribute {
+            NeighbourAttribute::Destination(NeighbourAddress::Inet(found)) => ip = Some(found.into()),
+            NeighbourAttribute::Destination(NeighbourAddress::Inet6(found)) => ip = Some(found.into()),
+            NeighbourAttribute::LinkLayerAddress(found) => mac = Some(found),
+            _ => {}
+        }
+    }
+    ip.zip(mac).filter(|_| message.header.state == NeighbourState::Permanent)
+}
+
+/// `None` for one that names another link than `link`, or goes by more than addresses and links.
+fn rule(RuleMessage { header, attributes, .. }: &RuleMessage, link: &str) -> Option<Rule> {
+    let is_ip = matches!(header.family, AddressFamily::Inet | AddressFamily::Inet6);
+    if !is_ip || header.action != RuleAction::ToTable || header.tos != 0 || header.flags.contains(RuleFlags::Invert) {
+        return None;
+    }
+    let mut rule = Rule { table: header.table.into(), ipv6: header.family == AddressFamily::Inet6, ..Rule::default() };
+    for attribute in attributes {
+        match attribute {
+            RuleAttribute::Priority(priority) => rule.priority = *priority,
+            RuleAttribute::Table(table) => rule.table = *table,
+            RuleAttribute::Source(ip) => rule.source = IpNet::new(*ip, header.src_len).ok(),
+            RuleAttribute::Destination(ip) => rule.destination = IpNet::new(*ip, header.dst_len).ok(),
+            RuleAttribute::Iifname(name) if name == link => rule.inbound = true,
+            RuleAttribute::Oifname(name) if name == link => rule.outbound = true,
+            RuleAttribute::Protocol(protocol) => rule.protocol = (*protocol).into(),
+            RuleAttribute::SuppressPrefixLen(u32::MAX) => {}
+            _ => return None,
+        }
+    }
+    Some(rule)
+}

@@ -1,0 +1,80 @@
+//! Pairs GPUs with their nearest NICs.
+//!
+//! Only the PCI tree is used, not what NVML or netlink show at the moment. So the numbers hold while a GPU is
+//! lost or a NIC is in a pod, and are the same on every machine of a type.
+
+use std::collections::BTreeMap;
+
+use crate::pci::{Address, Function};
+
+pub type Rails = BTreeMap<Address, u32>;
+
+/// A NIC that is not the host's uplink.
+#[derive(Clone)]
+pub struct Candidate {
+    pub function: Function,
+    pub rdma: bool,
+    /// For a virtual function whose card this machine sees.
+    pub physical: Option<Address>,
+}
+
+/// Gives a rail to every GPU, and to each NIC that is a GPU's nearest. Both lists are in PCI order.
+pub fn assign(gpus: &[Function], candidates: &[Candidate]) -> Rails {
+    let model = |nic: &Function| (nic.vendor, nic.device);
+    let alike = |nic| candidates.iter().filter(move |it| model(&it.function) == model(nic));
+    // A NIC that has lost its driver shows no RDMA, but its like do.
+    let rdma = candidates.iter().any(|nic| nic.rdma);
+    let cards = candidates.iter().filter(|nic| nic.physical.is_none()).map(|nic| &nic.function);
+    let nics = Vec::from_iter(cards.filter(|nic| alike(nic).any(|it| it.rdma) == rdma));
+    // Where a virtual machine shows nothing of the tree, only the order is left.
+    let is_flat = rdma && gpus.iter().all(|gpu| nics.iter().all(|nic| closeness(gpu, nic, rdma) == 0));
+    let closeness = |gpu, nic| if is_flat { 1 } else { closeness(gpu, nic, rdma) };
+    let best = |nic| gpus.iter().map(|gpu| closeness(gpu, nic)).max();
+
+    // GPUs with the same nearest NICs form a group, and divide those NICs in order.
+    let mut groups: Vec<(Vec<Address>, Vec<Address>)> = Vec::new();
+    for gpu in gpus {
+        // A NIC is not lent to a distant GPU when it has a nearer one.
+        let own =
+            || nics.iter().copied().filter(|nic| closeness(gpu, nic) > 0 && best(nic) == Some(closeness(gpu, nic)));
+        // Among equally near ones, those for storage and management are the rarer model.
+        let merit = |nic| (closeness(gpu, nic), alike(nic).count());
+        let most = own().map(merit).max();
+        let nearest = Vec::from_iter(own().filter(|nic| Some(merit(nic)) == most).map(|nic| nic.address));
+        match groups.iter_mut().find(|(_, nics)| *nics == nearest && !nics.is_empty()) {
+            Some((gpus, _)) => gpus.push(gpu.address),
+            None => groups.push((vec![gpu.address], nearest)),
+        }
+    }
+
+    let (mut rails, mut first) = (Rails::new(), 0);
+    for (gpus, nics) in groups {
+        let count = gpus.len().min(nics.len()).max(1);
+        for members in [gpus, nics] {
+            for (position, address) in members.iter().enumerate() {
+                let rail = first + position * count / members.len();
+                rails.entry(*address).or_insert(u32::try_from(rail).unwrap_or(u32::MAX));
+            }
+        }
+        first += count;
+    }
+    for nic in candidates {
+        let of_its_card = nic.physical.and_then(|card| rails.get(&card).copied());
+        rails.extend(of_its_card.map(|rail| (nic.function.address, rail)));
+    }
+    rails
+}
+
+/// 0 for unrelated, 1 for the same NUMA node, and more for each level of the PCI tree in common.
+fn closeness(gpu: &Function, nic: &Function, rdma: bool) -> usize {
+    let shared = gpu.ancestors.iter().zip(&nic.ancestors).take_while(|(a, b)| a == b).count();
+    match shared {
+        // A plain NIC that merely shares a root or a socket with a GPU is the host's, not the GPU's.
+        0 | 1 if !rdma => 0,
+        0 => usize::from(gpu.numa_node.is_some() && gpu.numa_node == nic.numa_node),
+        _ => 1 + shared,
+    }
+}
+
+#[cfg(test)]
+mod tests;
