@@ -20,7 +20,7 @@ use crate::{
     cdi::Cdi,
     config::{Arguments, Config},
     gpus::Cards,
-    ledger::{Ledger, Records},
+    ledger::{Ledger, NicClaim, Records},
     metrics::Metrics,
     probes::Readiness,
     runtime,
@@ -40,6 +40,7 @@ pub struct Agent {
     pub cdi: Cdi,
     pub readiness: Readiness,
     pub gpu_users: runtime::gpus::Users,
+    pub sandboxes: runtime::nics::Sandboxes,
     pub cards: Cards,
     pub programs: Programs,
     pub metrics: Metrics,
@@ -78,6 +79,11 @@ impl Books {
         edit(&self.view, |view| view.records.clone_from(self.ledger.records()));
         Ok(result)
     }
+
+    /// Returns whether there is such a claim.
+    pub fn update_nic_claim(&mut self, uid: &str, change: impl FnOnce(&mut NicClaim)) -> Result<bool> {
+        self.update(|records| Ok(records.nic_claims.get_mut(uid).map(change).is_some()))
+    }
 }
 
 impl Agent {
@@ -96,6 +102,7 @@ impl Agent {
             cdi: Cdi::install(&arguments.cdi_dir, &arguments.hook_dir)?,
             readiness: Readiness::default(),
             gpu_users: runtime::gpus::Users::default(),
+            sandboxes: runtime::nics::Sandboxes::default(),
             cards: Cards::default(),
             programs: Programs(arguments.run_dir.join("driver")),
             metrics: Metrics::default(),
@@ -183,6 +190,10 @@ pub fn reference(api_version: &str, kind: &str, name: &str, uid: &str) -> Object
         name.split_once('/').map_or((None, name), |(namespace, name)| (Some(namespace.into()), name));
     let [api_version, kind, name, uid] = [api_version, kind, name, uid].map(|text| Some(text.into()));
     ObjectReference { api_version, kind, namespace, name, uid, ..ObjectReference::default() }
+}
+
+pub fn claim_reference(uid: &str, name: &str) -> ObjectReference {
+    reference("resource.k8s.io/v1", "ResourceClaim", name, uid)
 }
 
 /// Wakes the view's readers only if it has changed.

@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use berth_driver::{
     DeviceNode,
     gpu::{DriverFile, Install},
-    nic::Nic,
+    nic::Loan,
 };
 use berth_layout::Part;
 use serde_json::{Value, json};
@@ -23,6 +23,7 @@ use tokio::task::block_in_place;
 use crate::{
     accelerator::Accelerator,
     files,
+    nics::environment,
     view::{View, nic_name},
 };
 
@@ -31,7 +32,8 @@ const VERSION: &str = "0.5.0";
 const GPU_KIND: &str = "berth.dev/gpu";
 const TPU_KIND: &str = "berth.dev/tpu";
 const CLAIM_KIND: &str = "berth.dev/claim";
-const NIC_KIND: &str = "berth.dev/nic";
+/// The runtime names it in a pod's Event while the NICs have yet to arrive.
+const NIC_KIND: &str = "berth.dev/attached-nic";
 const HOOK: &str = "berth-hook";
 /// The kind of the specs of NVIDIA's DRA driver.
 const NVIDIAS_KIND: &str = "k8s.gpu.nvidia.com/claim";
@@ -51,12 +53,8 @@ pub fn edits_id(claim_uid: &str, index: usize) -> String {
     format!("{CLAIM_KIND}={claim_uid}-{index}")
 }
 
-pub fn nic_id(claim_uid: &str, nic: &Nic) -> String {
-    format!("{NIC_KIND}={}", nic_device(claim_uid, nic))
-}
-
-fn nic_device(claim_uid: &str, nic: &Nic) -> String {
-    format!("{claim_uid}-{}", nic_name(nic))
+pub fn nic_id(claim_uid: &str, device: &str) -> String {
+    format!("{NIC_KIND}={claim_uid}-{device}")
 }
 
 /// What a container needs beside a device.
@@ -130,8 +128,8 @@ impl Cdi {
         self.folder.join(format!("berth.dev-claim_{claim_uid}.json"))
     }
 
-    pub fn write_nics(&self, claim_uid: &str, nics: &[Nic]) -> Result<()> {
-        write(&self.nic_file(claim_uid), &self.nic_spec(claim_uid, nics))
+    pub fn write_nics(&self, claim_uid: &str, loans: &[Loan], sandbox: &str) -> Result<()> {
+        write(&self.nic_file(claim_uid), &self.nic_spec(claim_uid, loans, sandbox))
     }
 
     pub fn remove_nics(&self, claim_uid: &str) -> Result<()> {
@@ -173,13 +171,19 @@ impl Cdi {
         })
     }
 
-    fn nic_spec(&self, claim_uid: &str, nics: &[Nic]) -> Value {
-        let device = |nic: &Nic| {
-            let nodes = Vec::from_iter(nic.rdma.iter().flat_map(|rdma| &rdma.nodes).map(node));
-            let hooks = [self.hook("require-links", [nic.name_in_pod().to_owned()])];
-            json!({ "name": nic_device(claim_uid, nic), "containerEdits": { "deviceNodes": nodes, "hooks": hooks } })
+    fn nic_spec(&self, claim_uid: &str, loans: &[Loan], sandbox: &str) -> Value {
+        let device = |loan: &Loan| {
+            let nodes = Vec::from_iter(loan.nic.rdma.iter().flat_map(|rdma| &rdma.nodes).map(node));
+            let edits = json!({ "deviceNodes": nodes, "env": [environment::mark(loan)] });
+            json!({ "name": format!("{claim_uid}-{}", nic_name(&loan.nic)), "containerEdits": edits })
         };
-        json!({ "cdiVersion": VERSION, "kind": NIC_KIND, "devices": Vec::from_iter(nics.iter().map(device)) })
+        let links = loans.iter().filter_map(|loan| Some(loan.plan.as_ref()?.settings.name.clone()));
+        json!({
+            "cdiVersion": VERSION,
+            "kind": NIC_KIND,
+            "devices": Vec::from_iter(loans.iter().map(device)),
+            "containerEdits": { "hooks": [self.hook("links", [sandbox.to_owned()].into_iter().chain(links))] },
+        })
     }
 
     fn hook(&self, command: &str, arguments: impl IntoIterator<Item = String>) -> Value {
@@ -224,6 +228,6 @@ mod tests {
 
     #[test]
     fn nic_spec() {
-        insta::assert_json_snapshot!(cdi().nic_spec("claim-b", &records().nic_claims["claim-b"].nics));
+        insta::assert_json_snapshot!(cdi().nic_spec("claim-b", &records().nic_claims["claim-b"].loans, "sandbox-b"));
     }
 }

@@ -20,6 +20,7 @@ mod layout;
 mod ledger;
 mod machine;
 mod metrics;
+mod nics;
 mod node;
 mod pods;
 mod probes;
@@ -79,6 +80,8 @@ async fn run(arguments: Arguments) -> Result<()> {
     tasks.spawn(node::follow(agent.clone()));
     tasks.spawn(runtime::follow(agent.clone()));
     tasks.spawn(runtime::follow_cdi(agent.clone()));
+    tasks.spawn(runtime::nics::follow(agent.clone()));
+    tasks.spawn(nics::leases::renew(agent.clone()));
     tasks.spawn(machine::follow(agent.clone()));
     tasks.spawn(features::follow(agent.clone()));
     tasks.spawn(gpus::follow(agent.clone()));
@@ -90,6 +93,7 @@ async fn run(arguments: Arguments) -> Result<()> {
     tasks.spawn(kubelet::pod_resources::follow(agent.clone()));
     tasks.spawn(publish::labels::keep(agent.clone()));
     tasks.spawn(publish::conditions::keep(agent.clone()));
+    tasks.spawn(publish::claims::keep(agent.clone()));
     tasks.spawn(usage::follow(agent.clone()));
     tasks.spawn(metrics::serve(agent.clone()));
     for driver in Driver::ALL {

@@ -4,6 +4,7 @@
 use berth_driver::{
     DeviceNode,
     gpu::{DriverFile, Gpu, Install, Instance, Library, Mig},
+    nic::Nic,
     pci::Function,
 };
 use berth_layout::{Model, mig::Profile};
@@ -18,6 +19,10 @@ pub const LEDGER_V1: &str = include_str!("ledger/v1.json");
 
 pub fn records() -> Records {
     serde_json::from_value(serde_json::from_str::<serde_json::Value>(LEDGER_V1).unwrap()["records"].take()).unwrap()
+}
+
+pub fn nic() -> Nic {
+    records().held_nics().next().unwrap().clone()
 }
 
 fn profiles() -> Vec<Profile> {
@@ -64,14 +69,14 @@ fn gpus() -> Gpus {
 
 pub fn view() -> View {
     let (gpus, records) = (gpus(), records());
-    let nic = records.held_nics().next().unwrap().function.clone();
+    let nic = nic().function;
     let function = |address: &_| Function { address: *address, class: 0x0302, vendor: 0x10de, ..nic.clone() };
     let functions = Vec::from_iter(gpus.cards.keys().map(function));
     let rails = functions.iter().map(|it| it.address).zip(0..).chain([(nic.address, 0)]).collect();
     let product = Some("Google Compute Engine".into());
     View {
         node: Some(Node { name: "node-1".into(), ..Node::default() }),
-        machine: Some(Machine { product, functions, rails, free_nics: Vec::new(), tpus: Vec::new() }),
+        machine: Some(Machine { product, functions, rails, ..Machine::default() }),
         features: Some(Features { counters: true, consumable_capacity: true, taints: true, ..Features::default() }),
         adopted: true,
         gpus,

@@ -60,6 +60,8 @@ pub struct View {
     pub adopted: bool,
     /// While the runtime ignores CDI, nothing is offered.
     pub cdi_off: bool,
+    /// Whether the runtime announces sandboxes, and has said which there are.
+    pub nri: bool,
     /// What is offered no more, ahead of a change of layout.
     pub withdrawn: BTreeSet<Unit>,
     /// Who is in the way of each accelerator's change.
@@ -86,6 +88,12 @@ pub struct Node {
 }
 
 impl Node {
+    /// Whether it has one of `names`, if any are given, and all of `labels`.
+    pub fn is_among(&self, names: &[String], labels: &BTreeMap<String, String>) -> bool {
+        (names.is_empty() || names.contains(&self.name))
+            && labels.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+    }
+
     pub fn as_owner(&self) -> OwnerReference {
         let (name, uid) = (self.name.clone(), self.uid.clone());
         OwnerReference {
@@ -100,12 +108,16 @@ impl Node {
 }
 
 /// From sysfs and netlink.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Machine {
     pub product: Option<String>,
     pub functions: Vec<Function>,
     pub rails: Rails,
+    /// Why there are no `rails`.
+    pub rail_trouble: Option<String>,
     pub free_nics: Vec<Nic>,
+    /// Why others are not among those.
+    pub nic_trouble: Option<String>,
     pub tpus: Vec<Tpu>,
 }
 

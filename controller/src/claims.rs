@@ -5,9 +5,9 @@
 
 use axum::Json;
 use berth_api::{
-    gpu_config::Config,
-    names::{GPU_DRIVER, SHARE_CLASS},
-    quantity,
+    gpu_config,
+    names::{GPU_DRIVER, NIC_DRIVER, SHARE_CLASS},
+    nic_config, quantity,
 };
 use kube::core::{
     DynamicObject,
@@ -54,10 +54,12 @@ fn respond(request: &AdmissionRequest<DynamicObject>) -> AdmissionResponse {
 fn judge(path: &str, new: &Value, old: Option<&Value>) -> Result<Vec<Value>, String> {
     let each = |list: &Value| list.as_array().cloned().unwrap_or_default().into_iter().enumerate();
     for (index, config) in each(&new["config"]).filter(|_| old.is_none_or(|old| old["config"] != new["config"])) {
-        if config["opaque"]["driver"] == GPU_DRIVER {
-            let field = format!("{}.config[{index}].opaque.parameters", path[1..].replace('/', "."));
-            Config::parse(&config["opaque"]["parameters"]).map_err(|why| format!("{field}: {why}"))?;
-        }
+        let checked = match (config["opaque"]["driver"].as_str(), &config["opaque"]["parameters"]) {
+            (Some(GPU_DRIVER), parameters) => gpu_config::Config::parse(parameters).map(drop),
+            (Some(NIC_DRIVER), parameters) => nic_config::Config::parse(parameters).map(drop),
+            _ => Ok(()),
+        };
+        checked.map_err(|why| format!("{}.config[{index}].opaque.parameters: {why}", path[1..].replace('/', ".")))?;
     }
     let mut patch = Vec::new();
     for (index, request) in each(&new["requests"]) {

@@ -6,6 +6,7 @@ mod digest;
 mod jobs;
 mod layouts;
 mod leader;
+mod pods;
 mod queueing;
 mod selector;
 mod server;
@@ -78,7 +79,8 @@ async fn main() -> Result<()> {
     let lifetime = Duration::from_secs(arguments.certificate_lifetime_seconds.into());
     let certificates = certificate::Keeper::new(&client, &namespace, lifetime);
     // A task of its own, so that a busy leader still answers the API server.
-    let mut servers = tokio::spawn(server::run(arguments.webhook_address, arguments.health_address, certificates));
+    let mut servers =
+        tokio::spawn(server::run(arguments.webhook_address, arguments.health_address, certificates, client.clone()));
     let mut election = Election::new(&client, &namespace, identity);
     tokio::select! {
         error = election.lead(work) => return Err(error),

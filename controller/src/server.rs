@@ -16,14 +16,15 @@ use axum::{
     routing::{get, post},
 };
 use axum_server::tls_rustls::RustlsConfig;
+use kube::Client;
 
-use crate::{certificate::Keeper, claims, jobs};
+use crate::{certificate::Keeper, claims, jobs, pods};
 
 /// A review holds an object twice, and the API server takes objects of up to 3 MiB.
 const MAX_REVIEW: usize = 7 << 20;
 
 /// The replica is ready once it has a certificate that the API server trusts.
-pub async fn run(webhook: SocketAddr, health: SocketAddr, mut certificates: Keeper) -> Result<()> {
+pub async fn run(webhook: SocketAddr, health: SocketAddr, mut certificates: Keeper, client: Client) -> Result<()> {
     let (webhook, health) = (listen(webhook)?, listen(health)?);
     let ready = Arc::new(AtomicBool::new(false));
     let is_ready = ready.clone();
@@ -38,6 +39,8 @@ pub async fn run(webhook: SocketAddr, health: SocketAddr, mut certificates: Keep
         let routes = Router::new()
             .route("/mutate-batch-v1-job", post(jobs::review))
             .route("/mutate-resource-v1", post(claims::review))
+            .route("/mutate-v1-pod", post(pods::review))
+            .with_state(client)
             .layer(DefaultBodyLimit::max(MAX_REVIEW));
         let server = axum_server::from_tcp_rustls(webhook, tls.clone())?.serve(routes.into_make_service());
         ready.store(true, Ordering::Relaxed);

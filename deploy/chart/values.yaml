@@ -70,6 +70,23 @@ devicePlugin:
     default: ""
     map: {}
 
+network:
+  # auto: a data NIC also gets what it lacks of an address, an MTU and rules. manual: a NIC has only what the host, its
+  # pool and its claim give it. none: Berth serves no NIC.
+  profile: auto
+  # A node is in the first that applies to it. Every field can be left out:
+  #   - matchLabels: {pool: training}      # and names: [gpu-01]
+  #     include: [gpu*, mlx5_?]            # by a link's name, a PCI address or an RDMA device's name
+  #     exclude: ["0000:29:00.*"]
+  #     mtu: 9000                          # for data NICs
+  #     ranges:                            # for data NICs that have no address on the host; the first that applies
+  #       - {rails: [0], cidr: 10.10.0.0/20, first: 10.10.0.10, gateway: 10.10.0.1, routes: [10.10.0.0/16]}
+  #       - {nics: [storage0], cidr: 10.20.0.0/24}
+  #     topologyFile: /opt/microsoft/ndv5-topo.xml    # NCCL's, on the host
+  #     rails:                             # or the GPUs and NICs of each rail, by hand
+  #       - ["0001:00:00.0", "0101:00:00.0"]
+  pools: []
+
 # Where the node labels berth.dev/block and berth.dev/rack come from.
 topology:
   # Looked at first. The first entry that applies to a node and sets the level gives its value:

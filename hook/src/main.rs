@@ -3,30 +3,29 @@
 //! It is linked statically, as the host's libraries are unknown. It runs with the runtime's privileges in the
 //! container's namespaces, so it trusts nothing in the image and executes nothing from it.
 
+mod bundle;
 mod linker_cache;
+mod links;
 mod rootfs;
 
-use std::{
-    env, fs, io,
-    path::{Path, PathBuf},
-    process::ExitCode,
-};
+use std::{env, path::Path, process::ExitCode};
 
-use anyhow::{Context, Result, bail, ensure};
-use nix::{ifaddrs::getifaddrs, net::if_::InterfaceFlags};
+use anyhow::{Result, bail};
+use bundle::Bundle;
 use rootfs::Rootfs;
-use serde::Deserialize;
 
 const COMPAT: &str = "/usr/local/cuda/compat";
-const USAGE: &str = "usage: berth-hook libraries PATH[:LINK...]... | berth-hook require-links NAME...";
+const USAGE: &str = "usage: berth-hook libraries PATH[:LINK...]... | berth-hook links SANDBOX [NAME...]";
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = env::args().skip(1).collect();
     let result = match arguments.split_first() {
         Some((command, libraries)) if command == "libraries" => {
-            find_rootfs().and_then(|root| install(&root, libraries))
+            Bundle::read().and_then(|bundle| install(&Rootfs::open(&bundle.root)?, libraries))
         }
-        Some((command, names)) if command == "require-links" => require_links(names),
+        Some((command, [sandbox, names @ ..])) if command == "links" => {
+            Bundle::read().and_then(|bundle| links::require(&bundle.annotations, sandbox, names))
+        }
         _ => Err(anyhow::anyhow!(USAGE)),
     };
     result.map_or_else(
@@ -36,27 +35,6 @@ fn main() -> ExitCode {
         },
         |()| ExitCode::SUCCESS,
     )
-}
-
-/// The runtime sends the container's state on standard input.
-fn find_rootfs() -> Result<Rootfs> {
-    #[derive(Deserialize)]
-    struct State {
-        bundle: PathBuf,
-    }
-    #[derive(Deserialize)]
-    struct Config {
-        root: Root,
-    }
-    #[derive(Deserialize)]
-    struct Root {
-        path: PathBuf,
-    }
-    let state: State = serde_json::from_reader(io::stdin().lock()).context("reading the container's state")?;
-    let path = state.bundle.join("config.json");
-    let config = fs::read(&path).with_context(|| format!("reading {}", path.display()))?;
-    let config: Config = serde_json::from_slice(&config).with_context(|| format!("reading {}", path.display()))?;
-    Rootfs::open(&state.bundle.join(config.root.path))
 }
 
 /// Links each mounted library under its other names, and tells the dynamic linker of them all.
@@ -106,23 +84,9 @@ fn newer_driver(root: &Rootfs, libraries: &[String]) -> Vec<String> {
     names
 }
 
-/// The runtime starts a pod even when the agent did not answer. This is what stops it from running without its NICs.
-fn require_links(names: &[String]) -> Result<()> {
-    let links = getifaddrs().context("listing the pod's links")?;
-    let up: Vec<_> =
-        links.filter(|link| link.flags.contains(InterfaceFlags::IFF_UP)).map(|l| l.interface_name).collect();
-    for name in names {
-        ensure!(
-            up.contains(name),
-            "the claimed NIC {name} is not in this pod; berth-agent must be running, and NRI enabled in the runtime"
-        );
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::symlink;
+    use std::{fs, os::unix::fs::symlink};
 
     use super::*;
 
@@ -168,10 +132,5 @@ mod tests {
         assert_eq!(fs::read_dir(outside.path()).unwrap().count(), 0);
         assert!(fs::symlink_metadata(inside.join("ld.so.cache")).unwrap().is_file());
         assert!(root.path().join("lib64/libcuda.so").is_symlink());
-    }
-
-    #[test]
-    fn an_absent_link_is_named() {
-        assert!(require_links(&["absent0".into()]).unwrap_err().to_string().contains("NIC absent0 is not in this pod"));
     }
 }

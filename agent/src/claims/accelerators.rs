@@ -15,7 +15,7 @@ use tokio::{task::block_in_place, time::timeout};
 use super::{Allocation, holdings};
 use crate::{
     accelerator::{self, Accelerator},
-    agent::{Agent, reference},
+    agent::{Agent, claim_reference},
     cdi::{self, Edits},
     gpus::{self, mps, setup},
     ledger::{Holding, Records},
@@ -180,7 +180,7 @@ async fn report_overruled(agent: &Agent, view: &View, held: &[Holding]) {
                 .iter()
                 .any(|it| it.accelerator == *id && it.time_slice.is_some_and(|asked| asked != in_force))
             {
-                let about = reference("resource.k8s.io/v1", "ResourceClaim", &claim.name, uid);
+                let about = claim_reference(uid, &claim.name);
                 let message = format!(
                     "sharing.timeSlicingConfig.interval is {in_force:?} while another share of {id} asks for that"
                 );

@@ -79,7 +79,7 @@ pub async fn prepare(agent: &Arc<Agent>, driver: Driver, claim: &Claim) -> Resul
 pub async fn unprepare(agent: &Arc<Agent>, driver: Driver, uid: &str) -> Result<()> {
     match driver {
         Driver::Gpu | Driver::Tpu => accelerators::release(agent, uid).await,
-        Driver::Nic => nics::release(agent, &mut *agent.books().await, uid).await,
+        Driver::Nic => nics::release(agent, uid).await,
     }
 }
 

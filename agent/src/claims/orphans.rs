@@ -17,7 +17,7 @@ pub async fn release(agent: &Arc<Agent>) -> Result<()> {
     };
     let gpus =
         records.accelerator_claims.iter().filter(|(_, it)| is_idle(it)).map(|(uid, it)| (Driver::Gpu, uid, &it.name));
-    let nics = records.nic_claims.iter().filter(|(_, it)| !it.is_in_a_pod());
+    let nics = records.nic_claims.iter().filter(|(_, it)| !it.is_attached());
     for (driver, uid, name) in gpus.chain(nics.map(|(uid, it)| (Driver::Nic, uid, &it.name))).collect::<Vec<_>>() {
         let claim = claims::fetch(agent, uid, name).await?;
         if claim.is_none_or(|claim| devices_in(&claim, &agent.arguments.node_name).next().is_none()) {

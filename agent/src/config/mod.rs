@@ -1,6 +1,7 @@
 //! The agent's flags and configuration file.
 
 pub mod layouts;
+pub mod network;
 pub mod nvidia;
 
 use std::{
@@ -31,7 +32,7 @@ const MAX_SIZE: u64 = 1 << 20;
 pub struct Arguments {
     #[arg(long, env = "NODE_NAME")]
     pub node_name: String,
-    /// A YAML file with the chart's values `topology`, `layouts`, `gpus` and `devicePlugin`.
+    /// A YAML file with the chart's values `topology`, `layouts`, `gpus`, `devicePlugin` and `network`.
     #[arg(long)]
     pub config: Option<PathBuf>,
     /// Where the host's / is mounted.
@@ -57,6 +58,9 @@ pub struct Arguments {
     pub cdi_dir: PathBuf,
     #[arg(long, default_value = "/var/run/nri/nri.sock")]
     pub nri_socket: PathBuf,
+    /// Where the runtime keeps pods' network namespaces.
+    #[arg(long, default_value = "/var/run/netns")]
+    pub netns_dir: PathBuf,
     /// Serves /healthz and /readyz.
     #[arg(long, default_value = "127.0.0.1:9475")]
     pub health_address: SocketAddr,
@@ -72,6 +76,7 @@ pub struct Config {
     pub layouts: layouts::Layouts,
     pub gpus: Gpus,
     pub device_plugin: DevicePlugin,
+    pub network: network::Network,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -171,6 +176,7 @@ impl Config {
             }
         }
         config.layouts.check()?;
+        config.network.check()?;
         config.gpus.shares.headroom()?;
         ensure!((1..=MAX_COPIES).contains(&config.gpus.shares.slots), "gpus.shares.slots: write 1 to {MAX_COPIES}");
         Ok(config)
@@ -194,7 +200,10 @@ mod tests {
     fn the_charts_defaults_are_the_agents() {
         let mut values: serde_json::Value =
             serde_saphyr::from_str(include_str!("../../../deploy/chart/values.yaml")).unwrap();
-        values.as_object_mut().unwrap().retain(|key, _| ["layouts", "gpus", "devicePlugin"].contains(&key.as_str()));
+        values
+            .as_object_mut()
+            .unwrap()
+            .retain(|key, _| ["layouts", "gpus", "devicePlugin", "network"].contains(&key.as_str()));
         assert_eq!(Config::parse(&values.to_string()).unwrap(), Config::default());
     }
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Result;
-use berth_api::report::describe;
+use berth_api::{events::Severity, report::describe};
 use berth_proto::{
     dra::{
         health::dra_resource_health_server::DraResourceHealthServer,
@@ -25,7 +25,14 @@ use berth_proto::{
 use tonic::{Request, Response, Status, async_trait, service::Routes};
 
 use super::{dra_health::Reporter, listen, replaced};
-use crate::{agent::Agent, claims, probes::Milestone, view::Driver};
+use crate::{
+    agent::Agent,
+    claims,
+    config::network::Profile,
+    files, nics,
+    probes::Milestone,
+    view::{Driver, View},
+};
 
 const POLL: Duration = Duration::from_secs(5);
 
@@ -45,13 +52,26 @@ pub async fn serve(agent: Arc<Agent>, driver: Driver) -> Result<()> {
     let (endpoint, registry) =
         (kubelet.join(format!("plugins/{name}/dra.sock")), kubelet.join(format!("plugins_registry/{name}-reg.sock")));
     let plugin = Plugin { agent, driver, endpoint: endpoint.clone() };
+    let is_served =
+        |view: &View| if driver == Driver::Nic { nics::are_served(&plugin.agent, view) } else { Some(true) };
+    let becomes = |served| plugin.agent.wait_for(move |view| (is_served(view) == Some(served)).then_some(()));
     loop {
+        if !plugin.agent.wait_for(is_served).await {
+            plugin.stand_aside().await;
+            becomes(true).await;
+        }
         let dra = Routes::new(v1::dra_plugin_server::DraPluginServer::new(plugin.clone()))
             .add_service(v1beta1::dra_plugin_server::DraPluginServer::new(plugin.clone()))
             .add_service(DraResourceHealthServer::new(Reporter { agent: plugin.agent.clone(), driver }));
         let dra = grpc::serve(listen(&endpoint)?, dra);
         let registration = grpc::serve(listen(&registry)?, Routes::new(RegistrationServer::new(plugin.clone())));
+        let ours = [&registry, &endpoint].map(|socket| (socket, files::identity(socket)));
         tokio::select! {
+            () = becomes(false) => {
+                // The other driver may have put its own there already.
+                ours.iter().filter(|(socket, it)| files::identity(socket) == *it).try_for_each(|it| files::remove(it.0))?;
+                continue;
+            }
             result = dra => result?,
             result = registration => result?,
             () = replaced(&endpoint, POLL) => {}
@@ -125,6 +145,15 @@ impl v1beta1::dra_plugin_server::DraPlugin for Plugin {
 }
 
 impl Plugin {
+    async fn stand_aside(&self) {
+        self.agent.readiness.reach(Milestone::Registered(self.driver));
+        if self.agent.config.network.profile != Profile::None {
+            let message =
+                format!("the node has {}=true, so its NICs are left to the DRANET that GKE runs", nics::MANAGED_LABEL);
+            self.agent.tell_node(Severity::Normal, "NicsLeftToDranet", &message).await;
+        }
+    }
+
     /// Logs and counts how a call went, and gives the text that the kubelet puts in the pod's Event; empty for a success.
     fn outcome<T>(&self, call: &'static str, began: Instant, claim: &v1::Claim, result: &Result<T>) -> String {
         self.agent.metrics.count_call(self.driver.name(), call, began.elapsed(), result.is_ok());

@@ -3,12 +3,16 @@
 //! These types, with those of the driver and of layouts that they hold, are a stored format. `v1.json` beside this
 //! file must always open.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use anyhow::{Result, bail};
 use berth_driver::{
     gpu::{ComputeMode, TimeSlice},
-    nic::Nic,
+    nic::{Loan, Nic},
+    pci,
 };
 use berth_layout::{Layout, Part, mig::Partitions};
 use serde::{Deserialize, Serialize};
@@ -24,6 +28,8 @@ pub struct Records {
     /// By the claim's UID, like `nic_claims`. One claim can be in both.
     pub accelerator_claims: BTreeMap<String, Claim>,
     pub nic_claims: BTreeMap<String, NicClaim>,
+    /// The NICs that the host has had up in this boot.
+    pub links_seen_up: BTreeSet<pci::Address>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -83,8 +89,9 @@ pub struct NicClaim {
     pub pod_uid: String,
     /// Whether other pods may name the claim. One made from a template is for one pod alone.
     pub shareable: bool,
-    /// As they were on the host, and are to be again.
-    pub nics: Vec<Nic>,
+    pub loans: Vec<Loan>,
+    /// Whether their plans are complete, and a pod may have them.
+    pub prepared: bool,
     /// Where they are, or may be.
     pub sandbox: Option<Sandbox>,
 }
@@ -93,8 +100,8 @@ pub struct NicClaim {
 pub struct Sandbox {
     pub id: String,
     pub netns: PathBuf,
-    /// Whether they all arrived, and were set up.
-    pub ready: bool,
+    /// When they had all arrived and were set up, in Unix seconds. Absent while they come or go.
+    pub attached: Option<i64>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -106,8 +113,12 @@ pub struct Held {
 
 impl NicClaim {
     /// The runtime does not always say when a sandbox has ended, but it does remove the namespace.
-    pub fn is_in_a_pod(&self) -> bool {
-        self.sandbox.as_ref().is_some_and(|sandbox| sandbox.netns.exists())
+    pub fn is_attached(&self) -> bool {
+        self.sandbox.as_ref().is_some_and(|sandbox| sandbox.attached.is_some() && sandbox.netns.exists())
+    }
+
+    pub fn nics(&self) -> impl Iterator<Item = &Nic> {
+        self.loans.iter().map(|loan| &loan.nic)
     }
 }
 
@@ -116,6 +127,7 @@ impl Records {
     pub fn enter_boot(&mut self, boot: String) {
         if self.boot != boot {
             self.nic_claims.clear();
+            self.links_seen_up.clear();
             self.boot = boot;
         }
     }
@@ -134,7 +146,7 @@ impl Records {
     }
 
     pub fn held_nics(&self) -> impl Iterator<Item = &Nic> {
-        self.nic_claims.values().flat_map(|claim| &claim.nics)
+        self.nic_claims.values().flat_map(NicClaim::nics)
     }
 
     /// Adds a holding to a claim. `device` is its name, and `shareable` the bytes that its card's shares may take.
@@ -154,22 +166,19 @@ impl Records {
         Ok(())
     }
 
-    pub fn hold_nics(&mut self, uid: &str, claim: NicClaim) -> Result<()> {
-        for address in claim.nics.iter().map(|nic| nic.function.address) {
-            let holds = |it: &NicClaim| it.nics.iter().any(|nic| nic.function.address == address);
-            if let Some((_, holder)) = self.nic_claims.iter().find(|(other, it)| *other != uid && holds(it)) {
-                bail!(Held { device: format!("NIC {address}"), holder: holder.name.clone() });
-            }
+    pub fn require_free(&self, nic: &Nic) -> Result<(), Held> {
+        let address = nic.function.address;
+        match self.nic_claims.values().find(|claim| claim.nics().any(|it| it.function.address == address)) {
+            Some(holder) => Err(Held { device: format!("NIC {address}"), holder: holder.name.clone() }),
+            None => Ok(()),
         }
-        self.nic_claims.insert(uid.to_owned(), claim);
-        Ok(())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::records;
+    use crate::testing::{nic, records};
 
     fn hold(records: &mut Records, uid: &str, gpu: &str, part: Part, memory: Option<u64>) -> Result<(), String> {
         let holding = Holding { accelerator: gpu.into(), part, memory, time_slice: None, exclusive: false, mps: None };
@@ -192,8 +201,7 @@ mod tests {
 
     #[test]
     fn a_nic_goes_to_one_claim() {
-        let claim = records().nic_claims["claim-b"].clone();
-        records().hold_nics("claim-b", claim.clone()).unwrap();
-        assert!(records().hold_nics("new", claim).unwrap_err().to_string().contains("held by ResourceClaim team/nics"));
+        Records::default().require_free(&nic()).unwrap();
+        assert!(records().require_free(&nic()).unwrap_err().to_string().contains("held by ResourceClaim team/nics"));
     }
 }

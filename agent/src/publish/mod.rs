@@ -1,6 +1,7 @@
 //! What the agent tells the cluster. Each writer compares first, and so is silent while nothing changes.
 
 mod accelerators;
+pub mod claims;
 pub mod conditions;
 mod gpu_labels;
 mod inventory;

@@ -4,7 +4,10 @@ use berth_api::{
     device::{Attributes, MAX_TEXT, attributes, flag, int, text},
     names::RAIL,
 };
-use berth_driver::{nic::Nic, pci::Function};
+use berth_driver::{
+    nic::{Link, Nic, format_mac},
+    pci::Function,
+};
 use k8s_openapi::api::resource::v1::Device;
 
 use crate::view::{View, nic_name};
@@ -15,25 +18,8 @@ pub fn devices(view: &View) -> Vec<Device> {
 }
 
 fn nic(view: &View, nic: &Nic) -> Device {
-    let (function, settings) = (&nic.function, &nic.link.settings);
-    let addresses = |v4: bool| {
-        let all = settings.addresses.iter().filter(|address| address.ip.is_ipv4() == v4).map(ToString::to_string);
-        // As many whole addresses as fit.
-        text(
-            &all.reduce(|list, next| if list.len() + next.len() < MAX_TEXT { format!("{list},{next}") } else { list })?,
-        )
-    };
-    let mac: Vec<_> = settings.mac.iter().map(|byte| format!("{byte:02x}")).collect();
+    let function = &nic.function;
     let own = [
-        ("dra.net/ifName", text(&settings.name)),
-        ("dra.net/mac", text(&mac.join(":"))),
-        ("dra.net/mtu", int(settings.mtu)),
-        ("dra.net/ipv4", addresses(true)),
-        ("dra.net/ipv6", addresses(false)),
-        ("dra.net/encapsulation", text(&nic.link.encapsulation)),
-        ("dra.net/alias", text(&nic.link.alias)),
-        ("dra.net/state", text(&nic.link.state)),
-        ("dra.net/type", text(&nic.link.kind)),
         ("dra.net/virtual", flag(false)),
         ("dra.net/pciAddress", text(&function.address.to_string())),
         ("dra.net/pciVendor", function.vendor_name().and_then(text)),
@@ -42,12 +28,35 @@ fn nic(view: &View, nic: &Nic) -> Device {
         ("dra.net/numaNode", function.numa_node.and_then(int)),
         ("dra.net/rdma", flag(nic.rdma.is_some())),
         ("dra.net/rdmaDevice", nic.rdma.as_ref().and_then(|rdma| text(&rdma.device))),
-        ("dra.net/sriov", flag(nic.sriov_vfs.is_some())),
-        ("dra.net/sriovVfs", nic.sriov_vfs.and_then(int)),
+        ("dra.net/sriov", flag(nic.sriov)),
+        // A card is offered only while it has none.
+        ("dra.net/sriovVfs", int(0u32).filter(|_| nic.sriov)),
         ("dra.net/isSriovVf", flag(nic.is_vf)),
     ];
-    let all = attributes(own).into_iter().chain(place(view, Some(function))).collect();
+    let all =
+        attributes(own).into_iter().chain(nic.link.iter().flat_map(link)).chain(place(view, Some(function))).collect();
     Device { name: nic_name(nic), attributes: Some(all), ..Device::default() }
+}
+
+fn link(Link { settings, kind, encapsulation, state, .. }: &Link) -> Attributes {
+    let addresses = |v4: bool| {
+        let all = settings.global_addresses().filter(|net| net.addr().is_ipv4() == v4).map(|net| net.to_string());
+        // As many whole addresses as fit.
+        text(
+            &all.reduce(|list, next| if list.len() + next.len() < MAX_TEXT { format!("{list},{next}") } else { list })?,
+        )
+    };
+    attributes([
+        ("dra.net/ifName", text(&settings.name)),
+        ("dra.net/mac", text(&format_mac(&settings.mac))),
+        ("dra.net/mtu", int(settings.mtu)),
+        ("dra.net/ipv4", addresses(true)),
+        ("dra.net/ipv6", addresses(false)),
+        ("dra.net/encapsulation", text(encapsulation)),
+        ("dra.net/alias", text(&settings.alias)),
+        ("dra.net/state", text(state)),
+        ("dra.net/type", text(kind)),
+    ])
 }
 
 /// The attributes by which a claim matches an accelerator with a NIC.
@@ -72,8 +81,8 @@ mod tests {
     #[test]
     fn no_string_is_too_long_for_the_api_server() {
         let mut view = view();
-        let link = &mut view.records.nic_claims.get_mut("claim-b").unwrap().nics[0].link;
-        link.alias = "é".repeat(100);
+        let link = view.records.nic_claims.get_mut("claim-b").unwrap().loans[0].nic.link.as_mut().unwrap();
+        link.settings.alias = "é".repeat(100);
         link.settings.addresses = vec![link.settings.addresses[0]; 9];
         let attributes = devices(&view).remove(0).attributes.unwrap();
         assert_eq!(attributes["dra.net/alias"].string, Some("é".repeat(32)));

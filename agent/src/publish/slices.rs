@@ -60,8 +60,13 @@ pub async fn keep(agent: Arc<Agent>, driver: Driver) -> Result<()> {
         (awaited, pause) = (None, None);
         let view = agent.view();
         let (true, Some(node), Some(groups)) = (listed, &view.node, groups(&view, driver)) else { continue };
-        let contents = pool::divide(groups, view.features.is_some_and(Features::has_counter_slices));
-        let stored = store.state();
+        let mut contents = pool::divide(groups, view.features.is_some_and(Features::has_counter_slices));
+        let mut stored = store.state();
+        if driver == Driver::Nic && crate::nics::are_served(&agent, &view) == Some(false) {
+            // The rest are those of the driver that does serve them.
+            stored.retain(|slice| (0..100).any(|index| slice.name_any() == name(node, driver, index)));
+            contents.clear();
+        }
         if driver != Driver::Nic {
             let names = stored.iter().flat_map(|slice| &slice.spec.devices).flatten().map(|device| device.name.clone());
             agent.edit_view(|view| drop(view.published.insert(driver, names.collect())));
@@ -109,12 +114,15 @@ fn revise(
 }
 
 /// The scheduler takes slices in the order of their names.
+fn name(node: &Node, driver: Driver, index: usize) -> String {
+    format!("{}-{index:02}", shorten(&format!("{}-{}", node.name, driver.name()), MAX_OBJECT_NAME - 4))
+}
+
 fn slices(node: &Node, driver: Driver, contents: &[ResourceSliceSpec], generation: i64) -> Vec<ResourceSlice> {
     let resource_slice_count = i64::try_from(contents.len()).unwrap_or(i64::MAX);
-    let pool = shorten(&format!("{}-{}", node.name, driver.name()), MAX_OBJECT_NAME - 4);
     let slice = |(index, content): (usize, &ResourceSliceSpec)| ResourceSlice {
         metadata: ObjectMeta {
-            name: Some(format!("{pool}-{index:02}")),
+            name: Some(name(node, driver, index)),
             owner_references: Some(vec![node.as_owner()]),
             ..ObjectMeta::default()
         },

@@ -19,10 +19,7 @@ pub fn clique(gpus: &Gpus) -> Option<String> {
 }
 
 pub fn labels(node: &Node, gpus: &Gpus, sources: &Topology) -> Labels {
-    let applies = |placement: &&Placement| {
-        (placement.names.is_empty() || placement.names.contains(&node.name))
-            && placement.match_labels.iter().all(|(key, value)| node.labels.get(key) == Some(value))
-    };
+    let applies = |placement: &&Placement| node.is_among(&placement.names, &placement.match_labels);
     let level = |mapped: fn(&Placement) -> Option<&String>, labels: &[String]| {
         let from_cloud = || labels.iter().find_map(|key| node.labels.get(key).filter(|value| !value.is_empty()));
         sources.nodes.iter().filter(applies).find_map(mapped).or_else(from_cloud).cloned()

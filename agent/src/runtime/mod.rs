@@ -20,6 +20,7 @@ use tokio::{
 use crate::{
     agent::{Agent, tick},
     files,
+    nics::environment,
 };
 
 const RECONNECT: Duration = Duration::from_millis(500);
@@ -29,6 +30,10 @@ const RESTART_TIME: Duration = Duration::from_secs(15);
 /// Under the host's root: containerd's own place, and that of k3s and RKE2. CRI-O always acts on CDI.
 const CONTAINERD_SOCKETS: [&str; 2] = ["run/containerd/containerd.sock", "run/k3s/containerd/containerd.sock"];
 pub const CDI_OFF: &str = "containerd would start pods without their devices; set enable_cdi = true, and restart it";
+
+pub const NRI_OFF: &str = "a NIC cannot be given to a pod while NRI is off in the container runtime. For containerd, set \
+                           disable = false under [plugins.\"io.containerd.nri.v1.nri\"]; for CRI-O, enable_nri = true \
+                           under [crio.nri]. Then restart it";
 
 pub async fn follow(agent: Arc<Agent>) -> Result<()> {
     let socket = &agent.arguments.nri_socket;
@@ -40,11 +45,11 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
                 let ended = nri::run(stream, "berth", &*agent).await;
                 lost = Instant::now();
                 agent.gpu_users.forget();
+                agent.edit_view(|view| view.nri = false);
                 tracing::warn!(error = ended.err().map(|error| describe(&error)), "lost the runtime; reconnecting");
             }
             Err(error) if lost.elapsed() > RESTART_TIME && !agent.view().nics().is_empty() => {
-                let fix = "pods that claim NICs cannot start until NRI is enabled in the container runtime";
-                agent.report("NriUnavailable", Some(format!("{}: {error}; {fix}", socket.display()))).await;
+                agent.report("NriUnavailable", Some(format!("{}: {error}; {NRI_OFF}", socket.display()))).await;
             }
             Err(_) => {}
         }
@@ -64,12 +69,18 @@ impl nri::Plugin for Agent {
         self.gpu_users.saw(container);
     }
 
+    fn environment(&self, container: &nri::Container) -> Vec<(String, String)> {
+        environment::of(&self.view(), &container.pod_uid, &container.env)
+    }
+
     fn ended(&self, container: nri::Container) {
         self.gpu_users.ended(&container.id);
     }
 
     fn synchronized(&self) {
         self.gpu_users.complete();
+        self.edit_view(|view| view.nri = true);
+        self.sandboxes.found.notify_one();
     }
 }
 

@@ -1,112 +1,204 @@
 //! Moves claimed NICs into pods and back, as their sandboxes come and go.
+//!
+//! A runtime starts a sandbox without waiting for an agent that is slow or away. So a claim's CDI spec exists only while
+//! its NICs are in the pod: without it the runtime cannot create the containers, and the kubelet tries again, whatever
+//! their restart policy. The spec's hook names the sandbox, in case another takes its place while the agent is away.
 
-use std::time::Duration;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard},
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
-use berth_api::{claim::consumers, report::describe};
+use berth_api::{claim::consumers, events::Severity, names::NIC_DRIVER, report::describe};
 use berth_driver::nic;
 use berth_proto::nri::{self, Event};
-use tokio::time::timeout;
+use k8s_openapi::jiff::Timestamp;
+use tokio::{
+    sync::Notify,
+    task::block_in_place,
+    time::{sleep, timeout},
+};
 
 use crate::{
-    agent::{Agent, Books},
-    claims,
-    ledger::{NicClaim, Records, Sandbox},
+    agent::{Agent, Books, claim_reference},
+    claims::{self, orphans},
+    ledger::{NicClaim, Sandbox},
+    nics,
 };
 
 /// The runtime gives a plugin two seconds in all.
 const LOOKUP_TIME: Duration = Duration::from_millis(800);
+const RETRY: Duration = Duration::from_secs(3);
 
-pub(super) async fn on(agent: &Agent, event: Event, sandbox: &nri::Sandbox) -> Result<()> {
-    if matches!(event, Event::Starting | Event::CreatingContainer) {
-        take_over(agent, sandbox).await?;
-    }
-    let of_pod = |records: &Records| -> Vec<String> {
-        records.nic_claims.iter().filter(|(_, it)| it.pod_uid == sandbox.pod_uid).map(|(uid, _)| uid.clone()).collect()
-    };
-    // Most pods have no NIC, and need not wait for the books.
-    if of_pod(&agent.views().borrow().records).is_empty() {
-        return Ok(());
-    }
-    let mut books = agent.books().await;
-    for uid in of_pod(books.records()) {
-        let claim = books.records().nic_claims[&uid].clone();
-        let place = claim.sandbox.filter(|it| it.id == sandbox.id);
-        let result = match event {
-            // Unprepare finishes what fails here.
-            Event::Stopping if place.is_some() => detach(agent, &mut books, &uid).await.or_else(|error| {
-                tracing::warn!(claim = claim.name, error = describe(&*error), "NICs not yet given back");
-                Ok(())
-            }),
-            Event::Stopping => Ok(()),
-            // From here on they are the pod's to change.
-            _ if place.is_some_and(|it| it.ready) => Ok(()),
-            // It may have stopped long ago. If not, the runtime started it without waiting for an absent agent.
-            Event::Found if !sandbox.netns.as_ref().is_some_and(|netns| netns.exists()) => Ok(()),
-            _ => attach(agent, &mut books, &uid, sandbox).await,
-        };
-        result.with_context(|| format!("ResourceClaim {}", claim.name))?;
-    }
-    Ok(())
+/// Those that have started and not stopped, by their pods' UIDs.
+#[derive(Default)]
+pub struct Sandboxes {
+    live: Mutex<BTreeMap<String, nri::Sandbox>>,
+    pub found: Notify,
 }
 
-/// The kubelet prepares a claim only for the first of the pods that share it. A later one gets the NICs if they are
-/// in no other. Should the API server not answer, the hook still keeps its containers from starting without them.
-async fn take_over(agent: &Agent, sandbox: &nri::Sandbox) -> Result<()> {
-    let prefix = format!("{}/", sandbox.namespace);
-    let open_to_it =
-        |claim: &NicClaim| claim.shareable && claim.pod_uid != sandbox.pod_uid && claim.name.starts_with(&prefix);
-    let candidates: Vec<_> = agent
-        .views()
-        .borrow()
-        .records
-        .nic_claims
-        .iter()
-        .filter(|(_, it)| open_to_it(it))
-        .map(|(uid, it)| (uid.clone(), it.name.clone()))
-        .collect();
-    let lookups = candidates.iter().map(|(uid, name)| timeout(LOOKUP_TIME, claims::fetch(agent, uid, name)));
-    for ((uid, name), found) in candidates.iter().zip(futures::future::join_all(lookups).await) {
-        let Ok(Ok(Some(object))) = found else { continue };
-        if consumers(&object).any(|pod| *pod == sandbox.pod_uid) {
-            agent.books().await.update(|records| {
-                let Some(claim) = records.nic_claims.get_mut(uid) else { return Ok(()) };
-                let fix = "this one starts when that has ended. For NICs of its own, use a ResourceClaimTemplate";
-                ensure!(!claim.is_in_a_pod(), "ResourceClaim {name}: its NICs are in another pod; {fix}");
-                claim.pod_uid.clone_from(&sandbox.pod_uid);
-                Ok(())
-            })?;
+impl Sandboxes {
+    fn live(&self) -> MutexGuard<'_, BTreeMap<String, nri::Sandbox>> {
+        self.live.lock().expect("nothing panics while it holds the list")
+    }
+
+    fn add(&self, sandbox: &nri::Sandbox) {
+        let mut live = self.live();
+        live.extend(has_network(sandbox).then(|| (sandbox.pod_uid.clone(), sandbox.clone())));
+        // A runtime does not announce the end of every one.
+        live.retain(|_, sandbox| has_network(sandbox));
+    }
+
+    fn of(&self, pod_uid: &str) -> Option<nri::Sandbox> {
+        self.live().get(pod_uid).filter(|sandbox| has_network(sandbox)).cloned()
+    }
+}
+
+fn has_network(sandbox: &nri::Sandbox) -> bool {
+    sandbox.netns.as_ref().is_some_and(|netns| netns.exists())
+}
+
+pub(super) async fn on(agent: &Agent, event: Event, sandbox: &nri::Sandbox) -> Result<()> {
+    let claims = |is_meant: &dyn Fn(&NicClaim) -> bool| {
+        let view = agent.view();
+        Vec::from_iter(
+            view.records
+                .nic_claims
+                .iter()
+                .filter(|(_, it)| is_meant(it))
+                .map(|(uid, it)| (uid.clone(), it.name.clone())),
+        )
+    };
+    match event {
+        Event::Found => agent.sandboxes.add(sandbox),
+        Event::Starting => {
+            // The kubelet prepares a claim only for the first of the pods that share it.
+            let prefix = format!("{}/", sandbox.namespace);
+            let shared = claims(&|it| it.shareable && it.pod_uid != sandbox.pod_uid && it.name.starts_with(&prefix));
+            let lookups = shared.iter().map(|(uid, name)| timeout(LOOKUP_TIME, consumers_of(agent, uid, name)));
+            let uses = futures::future::join_all(lookups)
+                .await
+                .into_iter()
+                .map(|it| it.is_ok_and(|all| all.contains(&sandbox.pod_uid)));
+            let shared = shared.iter().zip(uses).filter(|(_, uses)| *uses).map(|(claim, _)| claim.clone());
+            for (uid, name) in Vec::from_iter(shared.chain(claims(&|it| it.pod_uid == sandbox.pod_uid))) {
+                attach(agent, &mut *agent.books().await, &uid, sandbox)
+                    .await
+                    .with_context(|| format!("ResourceClaim {name}"))?;
+            }
+            agent.sandboxes.add(sandbox);
+        }
+        Event::Stopping => {
+            agent.sandboxes.live().retain(|_, it| it.id != sandbox.id);
+            for (uid, name) in claims(&|it| it.pod_uid == sandbox.pod_uid) {
+                let mut books = agent.books().await;
+                let place = books.records().nic_claims.get(&uid).and_then(|claim| claim.sandbox.as_ref());
+                if place.is_some_and(|it| it.id == sandbox.id)
+                    && let Err(error) = detach(agent, &mut books, &uid).await
+                {
+                    tracing::warn!(claim = name, error = describe(&*error), "NICs not yet given back");
+                }
+            }
         }
     }
     Ok(())
 }
 
-async fn attach(agent: &Agent, books: &mut Books, uid: &str, sandbox: &nri::Sandbox) -> Result<()> {
-    let netns =
-        sandbox.netns.clone().context("a pod with hostNetwork cannot be given a NIC; remove one or the other")?;
-    if books.records().nic_claims[uid].sandbox.as_ref().is_some_and(|earlier| earlier.id != sandbox.id) {
-        detach(agent, books, uid).await?;
+/// Finishes what an event left undone, and does what one that never came would have.
+pub async fn follow(agent: Arc<Agent>) -> Result<()> {
+    let mut views = agent.views();
+    loop {
+        agent.wait_for(|view| (view.nri && !view.records.nic_claims.is_empty()).then_some(())).await;
+        let view = views.borrow_and_update().clone();
+        let unsettled = Vec::from_iter(view.records.nic_claims.iter().filter(|(_, claim)| !claim.is_attached()));
+        let mut failed = false;
+        for (uid, claim) in &unsettled {
+            if let Err(error) = settle(&agent, uid, claim).await {
+                agent
+                    .tell(claim_reference(uid, &claim.name), Severity::Warning, "NicsNotMoved", &describe(&*error))
+                    .await;
+                failed = true;
+            }
+        }
+        // The kubelet tells another driver of their end.
+        if !unsettled.is_empty() && nics::are_served(&agent, &view) == Some(false) {
+            failed |= orphans::release(&agent).await.is_err();
+        }
+        tokio::select! {
+            changed = views.changed(), if !failed => changed?,
+            () = agent.sandboxes.found.notified() => {}
+            () = sleep(RETRY) => {}
+        }
     }
-    let there = |ready| Some(Sandbox { id: sandbox.id.clone(), netns: netns.clone(), ready });
-    place(books, uid, there(false))?;
-    let claim = &books.records().nic_claims[uid];
-    nic::lend(&agent.sysfs, &claim.nics, &netns).await?;
-    tracing::info!(claim = claim.name, nics = claim.nics.len(), "NICs are in their pod");
-    place(books, uid, there(true))
+}
+
+async fn settle(agent: &Agent, uid: &str, claim: &NicClaim) -> Result<()> {
+    let mut pods = vec![claim.pod_uid.clone()];
+    if claim.shareable && agent.sandboxes.of(&claim.pod_uid).is_none() {
+        pods.extend(consumers_of(agent, uid, &claim.name).await);
+    }
+    let mut books = agent.books().await;
+    // An event has dealt with it meanwhile.
+    if books.records().nic_claims.get(uid) != Some(claim) {
+        return Ok(());
+    }
+    match pods.iter().find_map(|pod| agent.sandboxes.of(pod)).filter(|_| claim.prepared) {
+        Some(sandbox) => attach(agent, &mut books, uid, &sandbox).await,
+        None => detach(agent, &mut books, uid).await,
+    }
+}
+
+async fn consumers_of(agent: &Agent, uid: &str, name: &str) -> Vec<String> {
+    claims::fetch(agent, uid, name).await.ok().flatten().iter().flat_map(consumers).cloned().collect()
+}
+
+async fn attach(agent: &Agent, books: &mut Books, uid: &str, sandbox: &nri::Sandbox) -> Result<()> {
+    let (began, netns) = (Instant::now(), sandbox.netns.clone().ok_or(nic::Error::HostNetwork)?);
+    let claim =
+        books.records().nic_claims.get(uid).filter(|claim| claim.prepared).context("it is not prepared")?.clone();
+    match &claim.sandbox {
+        // From here on they are the pod's to change.
+        Some(place) if place.id == sandbox.id && place.attached.is_some() => return Ok(()),
+        Some(place) if place.id != sandbox.id => {
+            let fix = "this one starts when that has ended. For NICs of its own, use a ResourceClaimTemplate";
+            ensure!(claim.pod_uid == sandbox.pod_uid || !claim.is_attached(), "its NICs are in another pod; {fix}");
+            detach(agent, books, uid).await?;
+        }
+        _ => {}
+    }
+    let mut record = |attached| {
+        let place = Sandbox { id: sandbox.id.clone(), netns: netns.clone(), attached };
+        books.update_nic_claim(uid, |claim| (claim.pod_uid, claim.sandbox) = (sandbox.pod_uid.clone(), Some(place)))
+    };
+    record(None)?;
+    let lent = block_in_place(|| nic::lend(&agent.sysfs, &claim.loans, &netns)).map_err(anyhow::Error::from);
+    // The spec goes first: once the ledger has them as attached, nothing would write it.
+    let lent = lent.and_then(|()| agent.cdi.write_nics(uid, &claim.loans, &sandbox.id));
+    let lent = lent.and_then(|()| record(Some(Timestamp::now().as_second())));
+    agent.metrics.count_call(NIC_DRIVER, "attach", began.elapsed(), lent.is_ok());
+    lent.map(|_| tracing::info!(claim = claim.name, nics = claim.loans.len(), "NICs are in their pod"))
+}
+
+/// Writes the claim's CDI spec again, if its NICs are in a pod.
+pub fn announce(agent: &Agent, books: &Books, uid: &str) -> Result<()> {
+    let claim = books.records().nic_claims.get(uid).filter(|claim| claim.is_attached());
+    let Some(NicClaim { loans, sandbox: Some(sandbox), .. }) = claim else { return Ok(()) };
+    agent.cdi.write_nics(uid, loans, &sandbox.id)
 }
 
 /// Gives the claim's NICs back to the host, if they have left it.
 pub async fn detach(agent: &Agent, books: &mut Books, uid: &str) -> Result<()> {
-    let claim = &books.records().nic_claims[uid];
-    let Some(sandbox) = &claim.sandbox else { return Ok(()) };
-    nic::give_back(&agent.sysfs, &claim.nics, &sandbox.netns).await?;
-    tracing::info!(claim = claim.name, nics = claim.nics.len(), "NICs are back on the host");
-    place(books, uid, None)
-}
-
-fn place(books: &mut Books, uid: &str, sandbox: Option<Sandbox>) -> Result<()> {
-    books.update(|records| {
-        records.nic_claims.entry(uid.to_owned()).and_modify(|claim| claim.sandbox = sandbox);
-        Ok(())
-    })
+    let Some(NicClaim { name, loans, sandbox: Some(place), .. }) = books.records().nic_claims.get(uid).cloned() else {
+        return Ok(());
+    };
+    let began = Instant::now();
+    books.update_nic_claim(uid, |claim| claim.sandbox = Some(Sandbox { attached: None, ..place.clone() }))?;
+    agent.cdi.remove_nics(uid)?;
+    let returned = block_in_place(|| nic::give_back(&agent.sysfs, &loans, Some(&place.netns)));
+    agent.metrics.count_call(NIC_DRIVER, "detach", began.elapsed(), returned.is_ok());
+    returned?;
+    tracing::info!(claim = name, nics = loans.len(), "NICs are back on the host");
+    books.update_nic_claim(uid, |claim| claim.sandbox = None).map(drop)
 }

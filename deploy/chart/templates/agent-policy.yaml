@@ -25,3 +25,26 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata: {name: berth-agent}
 spec: {policyName: berth-agent, validationActions: [Deny]}
+---
+# Nor to its own addresses, among which are those of the cluster's Services.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: berth-agent-addresses}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [networking.k8s.io], apiVersions: [v1], resources: [ipaddresses], operations: [CREATE, DELETE]}
+  matchConditions:
+    - name: by-an-agent
+      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:berth-agent"
+  variables:
+    - {name: parent, expression: '(object == null ? oldObject : object).spec.parentRef'}
+    - {name: node, expression: 'request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("-")'}
+  validations:
+    - message: an agent may create and delete only the IPAddresses of its own node
+      expression: variables.parent.resource == "nodes" && variables.parent.name == variables.node
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: berth-agent-addresses}
+spec: {policyName: berth-agent-addresses, validationActions: [Deny]}

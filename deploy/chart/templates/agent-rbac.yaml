@@ -11,4 +11,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [patch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/driver], resourceNames: [dra.net], verbs: ["associated-node:patch"]}
+  - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, create, delete]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, get, update]}

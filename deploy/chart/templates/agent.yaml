@@ -1,5 +1,5 @@
 {{- $agent := .Values.agent }}
-{{- $config := toJson (pick .Values "topology" "layouts" "gpus" "devicePlugin") }}
+{{- $config := toJson (pick .Values "topology" "layouts" "gpus" "devicePlugin" "network") }}
 {{- /* Mounted where the host has them, since the kubelet and the runtime exchange these paths with the agent. */}}
 {{- $folders := dict "state" $agent.stateDir "hook" $agent.hookDir "cdi" "/var/run/cdi" "nri" "/var/run/nri" }}
 {{- range list "plugins" "plugins_registry" "device-plugins" "pod-resources" }}

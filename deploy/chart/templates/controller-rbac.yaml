@@ -13,7 +13,7 @@ rules:
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, get, update]}
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceclaims, resourceclaimtemplates, resourceslices]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
   - apiGroups: [kueue.x-k8s.io]
     resources: [resourceflavors, clusterqueues, localqueues, workloads]
     verbs: [get, list, watch]

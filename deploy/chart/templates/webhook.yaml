@@ -53,7 +53,7 @@ webhooks:
       - name: has-a-config
         expression: >-
           [object.spec.?spec.orValue(object.spec)].exists(spec, spec.?devices.orValue(spec).?config.orValue([])
-            .exists(it, it.?opaque.?driver.orValue("") == "gpu.nvidia.com"))
+            .exists(it, it.?opaque.?driver.orValue("") in ["gpu.nvidia.com", "dra.net"]))
   - name: shares.berth.dev
     admissionReviewVersions: [v1]
     sideEffects: None
@@ -75,3 +75,21 @@ webhooks:
             (request.?firstAvailable.orValue([]) + [request.?exactly.orValue({})]).exists(it,
               it.?deviceClassName.orValue("") == "shared.gpu.berth.dev" && it.?capacity.?requests.?memory.hasValue()
               && !it.?selectors.orValue([]).exists(s, s.?cel.?expression.orValue("").contains("memory.compareTo"))))
+{{- if ne .Values.network.profile "none" }}
+  - name: pods.berth.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # The claim may be any driver's, so the pod is not held up for Berth.
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    clientConfig:
+      service: {name: berth-webhook, namespace: {{ quote .Release.Namespace }}, path: /mutate-v1-pod}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    matchConditions:
+      - name: has-a-claim-that-no-container-names
+        expression: >-
+          object.spec.?resourceClaims.orValue([]).exists(claim,
+            !(object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
+              container.?resources.?claims.orValue([]).exists(it, it.name == claim.name)))
+{{- end }}

@@ -74,8 +74,6 @@ pub enum Event {
     Found,
     /// An error fails the sandbox.
     Starting,
-    /// An error fails the container.
-    CreatingContainer,
     /// Not sent for a sandbox that is older than containerd's process.
     Stopping,
 }
@@ -85,6 +83,11 @@ pub trait Plugin {
 
     /// A container is being created, or was there when the plugin connected.
     fn saw(&self, _: Container) {}
+
+    /// The variables to add to a container that is being created.
+    fn environment(&self, _: &Container) -> Vec<(String, String)> {
+        Vec::new()
+    }
 
     /// A container has exited, or was removed.
     fn ended(&self, _: Container) {}
@@ -167,9 +170,13 @@ async fn answer(request: &pb::Request, plugin: &impl Plugin) -> Result<pb::Respo
         "RunPodSandbox" => (Event::Starting, pb::PodRequest::decode(payload)?.pod),
         "StopPodSandbox" | "RemovePodSandbox" => (Event::Stopping, pb::PodRequest::decode(payload)?.pod),
         "CreateContainer" => {
-            let pb::PodRequest { pod, container } = pb::PodRequest::decode(payload)?;
-            plugin.saw(container.unwrap_or_default().into());
-            (Event::CreatingContainer, pod)
+            let container = pb::PodRequest::decode(payload)?.container.unwrap_or_default().into();
+            let env = Vec::from_iter(
+                plugin.environment(&container).into_iter().map(|(key, value)| pb::KeyValue { key, value }),
+            );
+            plugin.saw(container);
+            let adjust = (!env.is_empty()).then_some(pb::ContainerAdjustment { env });
+            return Ok(success(pb::CreateContainerResponse { adjust }.encode_to_vec()));
         }
         "StopContainer" | "RemoveContainer" => return ended(pb::PodRequest::decode(payload)?.container),
         other => return Ok(failure(Code::Unimplemented, format!("no method {other}"))),

@@ -1,0 +1,176 @@
+//! The chart's `network`: which NICs are offered, and what they get beyond the host's settings.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    path::PathBuf,
+};
+
+use anyhow::{Result, anyhow};
+use berth_api::nic_config::{Cidr, require};
+use berth_driver::{nic::Nic, pci::Address};
+use serde::Deserialize;
+use wildmatch::WildMatch;
+
+use crate::view::Node;
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Network {
+    pub profile: Profile,
+    pools: Vec<Pool>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Profile {
+    #[default]
+    Auto,
+    /// A NIC has only what the host, its pool and its claim give it.
+    Manual,
+    None,
+}
+
+/// Applies to the nodes that have one of `names`, if any are given, and all of `match_labels`.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Pool {
+    names: Vec<String>,
+    match_labels: BTreeMap<String, String>,
+    include: Patterns,
+    exclude: Patterns,
+    /// For data NICs.
+    pub mtu: Option<u32>,
+    ranges: Vec<Range>,
+    /// The GPUs and NICs of each rail.
+    pub rails: Vec<Vec<Address>>,
+    pub topology_file: Option<PathBuf>,
+}
+
+/// For the NICs in `nics`, or else the data NICs; of those, the ones on `rails`, if any are given.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Range {
+    pub cidr: Cidr,
+    first: Option<IpAddr>,
+    last: Option<IpAddr>,
+    pub gateway: Option<IpAddr>,
+    /// What is reached through the gateway.
+    #[serde(default)]
+    pub routes: Vec<Cidr>,
+    #[serde(default)]
+    nics: Patterns,
+    #[serde(default)]
+    rails: Vec<u32>,
+}
+
+/// With `*` and `?`, for a link's name, a PCI address or an RDMA device's name.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+struct Patterns(Vec<String>);
+
+impl Patterns {
+    /// `None` if there are none.
+    fn cover(&self, nic: &Nic) -> Option<bool> {
+        let address = nic.function.address.to_string();
+        let names =
+            [Some(&address), nic.link.as_ref().map(|it| &it.settings.name), nic.rdma.as_ref().map(|it| &it.device)];
+        let covers = |pattern: &String| names.iter().flatten().any(|name| WildMatch::new(pattern).matches(name));
+        (!self.0.is_empty()).then(|| self.0.iter().any(covers))
+    }
+}
+
+impl Network {
+    pub fn pool(&self, node: &Node) -> Pool {
+        self.pools.iter().find(|pool| node.is_among(&pool.names, &pool.match_labels)).cloned().unwrap_or_default()
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let check = |(index, pool): (usize, &Pool)| pool.check().map_err(|why| anyhow!("network.pools[{index}].{why}"));
+        self.pools.iter().enumerate().try_for_each(check)
+    }
+}
+
+impl Pool {
+    pub fn offers(&self, nic: &Nic) -> bool {
+        self.include.cover(nic) != Some(false) && self.exclude.cover(nic) != Some(true)
+    }
+
+    pub fn range(&self, nic: &Nic, rail: Option<u32>) -> Option<&Range> {
+        let is_on = |range: &Range| range.rails.is_empty() || rail.is_some_and(|rail| range.rails.contains(&rail));
+        self.ranges.iter().find(|range| range.nics.cover(nic).unwrap_or(rail.is_some()) && is_on(range))
+    }
+
+    fn check(&self) -> Result<(), String> {
+        require(self.mtu.is_none_or(|mtu| (68..=65535).contains(&mtu)), "mtu", "write 68 to 65535")?;
+        require(self.topology_file.iter().all(|it| it.is_absolute()), "topologyFile", "start it with /")?;
+        let mut seen = BTreeSet::new();
+        for address in self.rails.iter().flatten() {
+            require(seen.insert(address), "rails", &format!("{address} is there twice; keep one"))?;
+        }
+        for (index, range) in self.ranges.iter().enumerate() {
+            let (field, cidr) = (|name| format!("ranges[{index}].{name}"), range.cidr.0);
+            for (name, ip) in [("first", range.first), ("last", range.last), ("gateway", range.gateway)] {
+                require(ip.is_none_or(|ip| cidr.contains(&ip)), field(name), &format!("use an address of {cidr}"))?;
+            }
+            require(range.bounds().0 <= range.bounds().1, field("last"), "it comes before the first")?;
+            let is_reached = |to: &Cidr| range.gateway.is_some_and(|by| by.is_ipv4() == to.0.addr().is_ipv4());
+            require(range.routes.iter().all(is_reached), field("routes"), "give a gateway of their IP version")?;
+        }
+        Ok(())
+    }
+}
+
+impl Range {
+    /// Its first and its last address. IPv6 keeps the subnet's own for routers.
+    pub fn bounds(&self) -> (IpAddr, IpAddr) {
+        let hosts = || self.cidr.0.hosts();
+        let own = self.cidr.0.network();
+        let first = hosts().find(|ip| ip.is_ipv4() || *ip != own).unwrap_or(own);
+        (self.first.unwrap_or(first), self.last.or(hosts().next_back()).unwrap_or(own))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{config::Config, testing::nic};
+
+    fn pool(text: &str) -> Pool {
+        let pools = format!("network: {{pools: [{{matchLabels: {{pool: other}}, mtu: 99}}, {{{text}}}]}}");
+        Config::parse(&pools).unwrap().network.pool(&Node::default())
+    }
+
+    #[test]
+    fn a_nic_is_named_by_its_link_its_address_or_its_rdma_device() {
+        let offered =
+            ["", "include: [gpu*]", "include: [eth?]", "exclude: [mlx5_0]", "include: ['*'], exclude: ['0000:91:*']"];
+        assert_eq!(offered.map(|text| pool(text).offers(&nic())), [true, true, false, false, false]);
+    }
+
+    #[test]
+    fn a_range_is_for_data_nics_unless_it_names_others() {
+        let pool =
+            pool("ranges: [{cidr: 10.1.0.0/24, rails: [1]}, {cidr: 'fd00::/64'}, {cidr: 10.3.0.0/24, nics: [gpu*]}]");
+        let bounds = |rail| format!("{:?}", pool.range(&nic(), rail).unwrap().bounds());
+        let expected = ["(10.1.0.1, 10.1.0.254)", "(fd00::1, fd00::ffff:ffff:ffff:ffff)", "(10.3.0.1, 10.3.0.254)"];
+        assert_eq!([Some(1), Some(0), None].map(bounds), expected);
+    }
+
+    #[test]
+    fn a_mistake_is_named() {
+        for (text, words) in [
+            ("ranges: [{cidr: 10.0.0.0}]", "\"10.0.0.0\" is not written like"),
+            (
+                "ranges: [{cidr: 10.0.0.0/24, gateway: 10.0.1.1}]",
+                "network.pools[0].ranges[0].gateway: use an address of",
+            ),
+            ("ranges: [{cidr: 10.0.0.0/24, first: 10.0.0.9, last: 10.0.0.8}]", "ranges[0].last: it comes before"),
+            ("ranges: [{cidr: 10.0.0.0/24, routes: [10.0.0.0/8]}]", "ranges[0].routes: give a gateway"),
+            ("rails: [['0000:01:00.0'], ['0000:01:00.0']]", "network.pools[0].rails: 0000:01:00.0 is there twice"),
+            ("rails: [[eth1]]", "\"eth1\" is not a PCI address"),
+        ] {
+            let error = Config::parse(&format!("network: {{pools: [{{{text}}}]}}")).unwrap_err().to_string();
+            assert!(error.contains(words), "{error}");
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Tells a container which NICs it has.
+//!
+//! CDI would overwrite a container's own variables, and knows of one claim at a time. So it only marks the container with
+//! each NIC, and the lists are added by NRI.
+
+use berth_driver::nic::{Loan, Nic};
+
+use crate::view::View;
+
+/// The variable that marks a container as having this NIC.
+pub fn mark(loan: &Loan) -> String {
+    let name = loan.plan.as_ref().map(|plan| &plan.settings.name).or(loan.nic.rdma.as_ref().map(|rdma| &rdma.device));
+    let address = loan.nic.function.address.to_string().replace([':', '.'], "_").to_uppercase();
+    format!("BERTH_NIC_{address}={}", name.map_or("", |name| name))
+}
+
+/// What to add to `env`, which is a container's as `NAME=VALUE`.
+pub fn of(view: &View, pod_uid: &str, env: &[String]) -> Vec<(String, String)> {
+    let claims = view.records.nic_claims.values().filter(|claim| claim.pod_uid == pod_uid);
+    let mut loans = Vec::from_iter(claims.flat_map(|claim| &claim.loans).filter(|loan| env.contains(&mark(loan))));
+    let rail = |nic: &Nic| view.rail(nic.function.address);
+    loans.sort_by_key(|Loan { nic, .. }| (rail(nic).unwrap_or(u32::MAX), nic.function.address));
+
+    let links = loans.iter().filter_map(|loan| Some(loan.plan.as_ref()?.settings.name.as_str()));
+    let rdma = || loans.iter().filter_map(|loan| Some((&loan.nic.rdma.as_ref()?.device, rail(&loan.nic).is_some())));
+    // Collectives are kept off a storage NIC, unless there is no other.
+    let has_data = rdma().any(|(_, is_data)| is_data);
+    let devices = || rdma().filter(|(_, is_data)| *is_data == has_data).map(|(name, _)| name);
+    let lists = [
+        ("BERTH_NICS", "", Vec::from_iter(links.map(String::from))),
+        // Without the sign, mlx5_1 would stand for mlx5_10 too.
+        ("NCCL_IB_HCA", "=", devices().cloned().collect()),
+        ("UCX_NET_DEVICES", "", devices().map(|name| format!("{name}:1")).collect()),
+    ];
+    let is_set = |name: &str| env.iter().any(|it| it.split('=').next() == Some(name));
+    let wanted = lists.into_iter().filter(|(name, _, list)| !list.is_empty() && !is_set(name));
+    wanted.map(|(name, start, list)| (name.into(), format!("{start}{}", list.join(",")))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::view;
+
+    #[test]
+    fn the_lists_are_in_rail_order_of_the_containers_own_nics_and_yield_to_its_own() {
+        let mut view = view();
+        let loans = &mut view.records.nic_claims.get_mut("claim-b").unwrap().loans;
+        for (bus, rail) in [(1, Some(5)), (2, None), (3, Some(1))] {
+            let mut loan = loans[0].clone();
+            loan.nic.function.address = format!("0:{bus}:0.0").parse().unwrap();
+            loan.nic.rdma.as_mut().unwrap().device = format!("mlx5_{bus}");
+            loan.plan.as_mut().unwrap().settings.name = format!("net{bus}");
+            view.machine.as_mut().unwrap().rails.extend(rail.map(|rail| (loan.nic.function.address, rail)));
+            loans.push(loan);
+        }
+        let marks = Vec::from_iter(loans.iter().map(mark));
+        let added =
+            |pod, env: &[String]| Vec::from_iter(of(&view, pod, env).iter().map(|(name, it)| format!("{name}={it}")));
+        let all = ["BERTH_NICS=gpu0rdma0,net1,net2", "NCCL_IB_HCA==mlx5_0,mlx5_1", "UCX_NET_DEVICES=mlx5_0:1,mlx5_1:1"];
+        assert_eq!(added("pod-b", &marks[..3]), all);
+        assert_eq!(
+            added("pod-b", &[marks[2].clone(), "UCX_NET_DEVICES=".into()]),
+            ["BERTH_NICS=net2", "NCCL_IB_HCA==mlx5_2"]
+        );
+        assert!(added("another", &marks).is_empty());
+    }
+}

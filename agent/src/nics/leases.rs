@@ -1,0 +1,83 @@
+//! Takes, renews and releases the DHCP leases of lent NICs.
+
+use std::{sync::Arc, thread, time::Duration};
+
+use anyhow::Result;
+use berth_api::{events::Severity, report::describe};
+use berth_driver::nic::{
+    Error, Loan,
+    dhcp::{self, Lease},
+};
+use tokio::{task::block_in_place, time::sleep};
+
+use crate::{
+    agent::{Agent, claim_reference},
+    ledger::{NicClaim, Records},
+    view::View,
+};
+
+/// After a renewal that failed.
+const RETRY_SECONDS: u64 = 30;
+
+pub fn acquire(agent: &Agent, loans: &[&Loan]) -> Vec<Result<Lease, Error>> {
+    at_once(loans, |loan| dhcp::acquire(&agent.sysfs, &loan.nic, loan.plan.as_ref().map_or(&[], |it| &it.settings.mac)))
+}
+
+/// A lease that cannot be released runs out by itself.
+pub fn release(agent: &Agent, loans: &[Loan]) {
+    let leased = Vec::from_iter(loans.iter().filter_map(|loan| Some((&loan.nic, loan.lease.as_ref()?))));
+    for error in
+        at_once(&leased, |(nic, lease)| dhcp::release(&agent.sysfs, nic, lease)).iter().flat_map(|it| it.as_ref().err())
+    {
+        tracing::warn!(error = describe(error), "a lease was not released");
+    }
+}
+
+/// A link keeps its address whatever the server says: to take it away would end a job that may yet finish.
+pub async fn renew(agent: Arc<Agent>) -> Result<()> {
+    let first_due = |view: &View| leases(&view.records).map(|(.., lease)| lease.renews).min();
+    loop {
+        let due = agent.wait_for(first_due).await;
+        tokio::select! {
+            () = sleep(Duration::from_secs(due.saturating_sub(dhcp::now()))) => {}
+            () = agent.wait_for(|view| (first_due(view) != Some(due)).then_some(())) => continue,
+        }
+        let view = agent.view();
+        let due = Vec::from_iter(leases(&view.records).filter(|(.., lease)| lease.renews <= dhcp::now()));
+        let renewed = at_once(&due, |(_, claim, loan, lease)| {
+            dhcp::renew(&agent.sysfs, loan, lease, claim.sandbox.as_ref().map(|sandbox| &*sandbox.netns))
+        });
+        for ((uid, claim, loan, lease), renewed) in due.into_iter().zip(renewed) {
+            if let Err(error) = &renewed {
+                let (address, left) = (lease.address.addr(), lease.ends.saturating_sub(dhcp::now()));
+                tracing::info!(%address, left, "the lease was not renewed");
+                let message = format!("{}; it keeps {address}, which the server may give to another", describe(error));
+                agent.tell(claim_reference(uid, &claim.name), Severity::Warning, "LeaseNotRenewed", &message).await;
+            }
+            let lease = renewed.unwrap_or(Lease { renews: dhcp::now() + RETRY_SECONDS, ..lease.clone() });
+            let recorded = agent.books().await.update(|records| {
+                let mut loans = records.nic_claims.get_mut(uid).into_iter().flat_map(|claim| &mut claim.loans);
+                Ok(loans.find(|it| *it == loan).map(|it| it.lease = Some(lease)))
+            });
+            if let Err(error) = recorded {
+                tracing::warn!(error = describe(&*error), "cannot record a lease");
+                sleep(Duration::from_secs(RETRY_SECONDS)).await;
+            }
+        }
+    }
+}
+
+fn leases(records: &Records) -> impl Iterator<Item = (&String, &NicClaim, &Loan, &Lease)> {
+    let prepared = records.nic_claims.iter().filter(|(_, claim)| claim.prepared);
+    prepared
+        .flat_map(|(uid, claim)| claim.loans.iter().filter_map(move |it| Some((uid, claim, it, it.lease.as_ref()?))))
+}
+
+fn at_once<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    block_in_place(|| {
+        thread::scope(|scope| {
+            let threads = Vec::from_iter(items.iter().map(|item| scope.spawn(|| work(item))));
+            threads.into_iter().map(|thread| thread.join().expect("a DHCP client does not panic")).collect()
+        })
+    })
+}

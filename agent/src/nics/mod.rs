@@ -1,0 +1,81 @@
+//! Which NICs are offered, and on which rails.
+
+pub mod environment;
+pub mod leases;
+pub mod plan;
+pub mod ranges;
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use berth_driver::{
+    nccl::Topology,
+    nic::Nic,
+    pci::{Address, Function},
+    rail::{self, Candidate, Rails},
+};
+
+use crate::{
+    agent::Agent,
+    config::network::{Pool, Profile},
+    view::View,
+};
+
+/// GKE runs a DRANET of its own on the nodes that have this.
+pub const MANAGED_LABEL: &str = "cloud.google.com/gke-networking-dra-driver";
+
+/// Whether `dra.net` is Berth's on this node, once that is known.
+pub fn are_served(agent: &Agent, view: &View) -> Option<bool> {
+    view.node
+        .as_ref()
+        .map(|_| agent.config.network.profile != Profile::None && view.label(MANAGED_LABEL) != Some("true"))
+}
+
+/// Why it would be of no use to a pod. A link that the host has never set up is only unused, and is set up in the pod.
+pub fn trouble(nic: &Nic, seen_up: &BTreeSet<Address>) -> Option<String> {
+    let Some(link) = &nic.link else {
+        return nic.rdma.as_ref().filter(|it| !it.connected).map(|it| format!("{} has no port that is up", it.device));
+    };
+    let was_in_use = seen_up.contains(&nic.function.address) || !link.settings.addresses.is_empty();
+    match (link.settings.up, link.carrier) {
+        (true, false) => Some(format!("{} has no carrier", link.settings.name)),
+        (false, _) if was_in_use => Some(format!("{} has been set down", link.settings.name)),
+        _ => None,
+    }
+}
+
+pub fn rails(agent: &Agent, pool: &Pool, functions: &[Function], mut nics: Vec<Candidate>) -> Result<Rails> {
+    if !pool.rails.is_empty() {
+        let members = (0..).zip(&pool.rails).flat_map(|(rail, all)| all.iter().map(move |address| (*address, rail)));
+        return Ok(members.collect());
+    }
+    let mut gpus = Vec::from_iter(functions.iter().filter(|function| function.is_gpu()).cloned());
+    if !gpus.is_empty() {
+        let topology = Topology::load(&agent.arguments.host_root, pool.topology_file.as_deref())?;
+        gpus.iter_mut().chain(nics.iter_mut().map(|nic| &mut nic.function)).for_each(|it| topology.place(it));
+    }
+    Ok(rail::assign(&gpus, &nics))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::nic;
+
+    #[test]
+    fn a_link_that_went_down_is_withdrawn_and_one_that_was_never_up_is_not() {
+        let trouble = |up, carrier, bare: bool, seen: bool| {
+            let mut nic = nic();
+            let link = nic.link.as_mut().unwrap();
+            (link.settings.up, link.carrier) = (up, carrier);
+            link.settings.addresses.retain(|_| !bare);
+            trouble(&nic, &seen.then_some(nic.function.address).into_iter().collect()).unwrap_or_default()
+        };
+        assert_eq!([trouble(true, true, false, true), trouble(false, false, true, false)], ["", ""]);
+        assert_eq!(trouble(true, false, true, false), "gpu0rdma0 has no carrier");
+        assert_eq!(
+            [trouble(false, false, true, true), trouble(false, false, false, false)],
+            ["gpu0rdma0 has been set down"; 2]
+        );
+    }
+}

@@ -1,0 +1,115 @@
+//! The webhook for pods that have a claim which none of their containers names, as DRANET allows.
+//!
+//! Only a container that names a claim waits for its NICs, and gets their device files. So all of them are made to.
+
+use axum::{Json, extract::State};
+use berth_api::names::NIC_DRIVER;
+use k8s_openapi::api::{
+    core::v1::{Pod, PodResourceClaim, PodSpec},
+    resource::v1::{DeviceClass, DeviceRequest, ResourceClaim, ResourceClaimTemplate},
+};
+use kube::{
+    Api, Client,
+    core::{
+        DynamicObject,
+        admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
+    },
+};
+use serde_json::{Value, json};
+
+pub async fn review(
+    State(client): State<Client>,
+    Json(review): Json<AdmissionReview<Pod>>,
+) -> Json<AdmissionReview<DynamicObject>> {
+    let request: AdmissionRequest<Pod> = match review.try_into() {
+        Ok(request) => request,
+        Err(error) => return Json(AdmissionResponse::invalid(error).into_review()),
+    };
+    let spec = request.object.as_ref().and_then(|pod| pod.spec.clone()).unwrap_or_default();
+    let mut names = Vec::new();
+    for claim in unnamed(&spec) {
+        let requests = requests(&client, request.namespace.as_deref().unwrap_or_default(), claim).await;
+        for request in requests.unwrap_or_default() {
+            if is_for_nics(&client, &request).await {
+                names.push(json!({ "name": claim.name, "request": request.name }));
+            }
+        }
+    }
+    let patch = serde_json::from_value(patch(&spec, &names).into()).expect("this is a JSON patch");
+    Json(AdmissionResponse::from(&request).with_patch(patch).unwrap_or_else(AdmissionResponse::invalid).into_review())
+}
+
+fn unnamed(spec: &PodSpec) -> impl Iterator<Item = &PodResourceClaim> {
+    let containers = || spec.containers.iter().chain(spec.init_containers.iter().flatten());
+    let named = move || containers().filter_map(|it| it.resources.as_ref()?.claims.as_ref()).flatten();
+    spec.resource_claims.iter().flatten().filter(move |claim| named().all(|it| it.name != claim.name))
+}
+
+async fn requests(client: &Client, namespace: &str, claim: &PodResourceClaim) -> Option<Vec<DeviceRequest>> {
+    let spec = match (&claim.resource_claim_name, &claim.resource_claim_template_name) {
+        (Some(name), _) => {
+            Api::<ResourceClaim>::namespaced(client.clone(), namespace).get(plain(name)?).await.ok()?.spec
+        }
+        (_, name) => {
+            let templates = Api::<ResourceClaimTemplate>::namespaced(client.clone(), namespace);
+            templates.get(plain(name.as_ref()?)?).await.ok()?.spec?.spec
+        }
+    };
+    spec?.devices?.requests
+}
+
+/// The API server has yet to check the pod, and a name goes into a path.
+fn plain(name: &str) -> Option<&str> {
+    let is_plain = name.chars().all(|it| it.is_ascii_alphanumeric() || "-.".contains(it));
+    (is_plain && !name.starts_with('.')).then_some(name)
+}
+
+async fn is_for_nics(client: &Client, request: &DeviceRequest) -> bool {
+    let alternatives = request.first_available.iter().flatten().map(|it| &it.device_class_name);
+    for name in request.exactly.iter().map(|it| &it.device_class_name).chain(alternatives) {
+        let class = Api::<DeviceClass>::all(client.clone()).get(name).await.unwrap_or_default();
+        let mut expressions =
+            class.spec.and_then(|spec| spec.selectors).into_iter().flatten().filter_map(|it| Some(it.cel?.expression));
+        if !expressions.any(|it| it.split(['"', '\'']).any(|literal| literal == NIC_DRIVER)) {
+            return false;
+        }
+    }
+    true
+}
+
+fn patch(spec: &PodSpec, names: &[Value]) -> Vec<Value> {
+    let lists =
+        [("containers", &spec.containers[..]), ("initContainers", spec.init_containers.as_deref().unwrap_or_default())];
+    let containers =
+        lists.into_iter().flat_map(|(list, all)| all.iter().enumerate().map(move |(at, it)| (list, at, it)));
+    let operations = containers.filter(|_| !names.is_empty()).map(|(list, index, container)| {
+        let mut resources = json!(container.resources.clone().unwrap_or_default());
+        resources["claims"] = resources["claims"].as_array().into_iter().flatten().chain(names).cloned().collect();
+        json!({ "op": "add", "path": format!("/spec/{list}/{index}/resources"), "value": resources })
+    });
+    operations.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_container_is_given_what_none_names_and_keeps_what_it_has() {
+        let resources = json!({ "claims": [{ "name": "gpus" }], "limits": { "cpu": "1" } });
+        let spec = json!({
+            "containers": [{ "name": "main", "resources": resources }],
+            "initContainers": [{ "name": "first" }],
+            "resourceClaims": [{ "name": "gpus" }, { "name": "nics" }],
+        });
+        let (spec, nics) = (serde_json::from_value(spec).unwrap(), json!({ "name": "nics", "request": "all" }));
+        assert_eq!(Vec::from_iter(unnamed(&spec).map(|it| &it.name)), ["nics"]);
+        let values =
+            Vec::from_iter(patch(&spec, std::slice::from_ref(&nics)).into_iter().map(|mut it| it["value"].take()));
+        assert_eq!(
+            values,
+            [json!({ "claims": [{ "name": "gpus" }, nics], "limits": { "cpu": "1" } }), json!({ "claims": [nics] })]
+        );
+        assert!(patch(&spec, &[]).is_empty() && plain("../secrets/a").is_none() && plain("..").is_none());
+    }
+}

@@ -1,0 +1,63 @@
+# GPUs, each with the RDMA NIC that is nearest to it. One constraint over several GPUs would put them all on one rail.
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata:
+  name: pairs-1
+spec:
+  spec:
+    devices:
+      requests:
+        - {name: gpu-0, exactly: {deviceClassName: gpu.nvidia.com}}
+        - {name: nic-0, exactly: {deviceClassName: rdma.berth.dev}}
+      constraints:
+        - {requests: [gpu-0, nic-0], matchAttribute: berth.dev/rail}
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata:
+  name: pairs-2
+spec:
+  spec:
+    devices:
+      requests:
+        - {name: gpu-0, exactly: {deviceClassName: gpu.nvidia.com}}
+        - {name: nic-0, exactly: {deviceClassName: rdma.berth.dev}}
+        - {name: gpu-1, exactly: {deviceClassName: gpu.nvidia.com}}
+        - {name: nic-1, exactly: {deviceClassName: rdma.berth.dev}}
+      constraints:
+        - {requests: [gpu-0, nic-0], matchAttribute: berth.dev/rail}
+        - {requests: [gpu-1, nic-1], matchAttribute: berth.dev/rail}
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata:
+  name: pairs-4
+spec:
+  spec:
+    devices:
+      requests:
+        - {name: gpu-0, exactly: {deviceClassName: gpu.nvidia.com}}
+        - {name: nic-0, exactly: {deviceClassName: rdma.berth.dev}}
+        - {name: gpu-1, exactly: {deviceClassName: gpu.nvidia.com}}
+        - {name: nic-1, exactly: {deviceClassName: rdma.berth.dev}}
+        - {name: gpu-2, exactly: {deviceClassName: gpu.nvidia.com}}
+        - {name: nic-2, exactly: {deviceClassName: rdma.berth.dev}}
+        - {name: gpu-3, exactly: {deviceClassName: gpu.nvidia.com}}
+        - {name: nic-3, exactly: {deviceClassName: rdma.berth.dev}}
+      constraints:
+        - {requests: [gpu-0, nic-0], matchAttribute: berth.dev/rail}
+        - {requests: [gpu-1, nic-1], matchAttribute: berth.dev/rail}
+        - {requests: [gpu-2, nic-2], matchAttribute: berth.dev/rail}
+        - {requests: [gpu-3, nic-3], matchAttribute: berth.dev/rail}
+---
+# A whole machine needs no constraint, and so spares the scheduler a search of every order on each node that is in use.
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata:
+  name: pairs-8
+spec:
+  spec:
+    devices:
+      requests:
+        - {name: nics, exactly: {deviceClassName: rdma.berth.dev, allocationMode: All}}
+        - {name: gpus, exactly: {deviceClassName: gpu.nvidia.com, count: 8}}
