@@ -43,6 +43,7 @@ origin() {
     etcd) if have apt-get; then echo "recent etcd-server"; else echo "conda etcd"; fi ;; # Debian's is newer
     busybox) echo "apt busybox-static" ;;
     pgrep) echo "conda procps-ng" ;;
+    ethtool) echo "apt ethtool" ;;
     ip | ss) echo "apt iproute2" ;;
     iptables | iptables-save | iptables-restore) echo "apt iptables" ;;
     *) die "$1 is not on PATH: install it with your system's package manager" ;;
@@ -69,7 +70,7 @@ private_apt() {
 
 unpack() {
   local deb
-  for deb in "$tools/apt/$1"/archives/*.deb; do dpkg-deb -x "$deb" "$tools/debs"; done
+  for deb in "$tools/apt/$1"/archives/*.deb; do dpkg-deb -x "$deb" "${2:-$tools/debs}"; done
   rm -r "${tools:?}/apt/$1"
 }
 
@@ -138,6 +139,19 @@ need_tools() {
     hash -r
     usable "$program" || die "the $program of this system's packages is too old: put a newer one on PATH"
   done
+}
+
+# Unpacks an emulator and a kernel, and names their folder in BERTH_VM_PACKAGES.
+need_vm_packages() {
+  export BERTH_VM_PACKAGES=$tools/vm
+  [[ -e $tools/vm/complete ]] && return
+  have apt-get || die "the test in a virtual machine needs Debian's packages, and so apt"
+  step "Unpacking QEMU and a kernel from the system's package sources"
+  private_apt own update || true
+  private_apt own install --yes --download-only --reinstall --no-install-recommends \
+    qemu-system-x86 linux-image-amd64 linux-headers-amd64 make iproute2 >&2
+  unpack own "$tools/vm"
+  touch "$tools/vm/complete"
 }
 
 need_cluster_tools() {

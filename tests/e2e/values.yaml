@@ -32,3 +32,16 @@ devicePlugin:
           mps:
             resources:
               - {name: nvidia.com/gpu, replicas: 4, devices: 1}
+network:
+  pools:
+    - matchLabels: {pool: flat}
+      ranges:
+        - {cidr: 10.77.0.0/24, last: 10.77.0.17, gateway: 10.77.0.9, routes: [10.78.0.0/16]}
+        - {cidr: 10.77.0.0/24, last: 10.77.0.17, gateway: 10.77.0.9, nics: [eth1]}
+    - matchLabels: {pool: picky}
+      include: [gpu*]
+      exclude: [mlx5_6]
+    - matchLabels: {pool: described}
+      topologyFile: /var/lib/topo.xml
+    - matchLabels: {pool: by-hand}
+      rails: [["0002:00:00.0", "0102:00:00.0"], ["0001:00:00.0", "0200:00:01.0"]]

@@ -104,9 +104,11 @@ fn the_host_gets_its_nics_back_as_they_were_whatever_the_pod_did_to_them() {
         NODE_1,
         "ip link set gpu1rdma0 mtu 4000; ip route add 172.20.0.0/16 via 192.168.3.254 metric 7
          ip address add fd00::1/64 dev gpu1rdma0 nodad; ip route add fd01::/48 via fd00::fe src fd00::1
-         ip link set gpu2rdma0 down",
+         ip route add default via 192.168.4.254 mtu 2000 table 44; ip rule add from 192.168.4.1 table 44 priority 444
+         ip address add 172.22.0.1/24 dev gpu6rdma0 valid_lft 9999 preferred_lft 9999 metric 9 broadcast +",
         "ip link set gpu1rdma0 mtu 8896; ip route del 172.20.0.0/16; ip route del fd01::/48
-         ip address del fd00::1/64 dev gpu1rdma0; ip link set gpu2rdma0 up",
+         ip address del fd00::1/64 dev gpu1rdma0; ip route flush table 44; ip rule del table 44
+         ip address del 172.22.0.1/24 dev gpu6rdma0",
     );
     let before = stage.network(NODE_1);
     assert!(before.contains("172.20.0.0/16") && before.contains("src fd00::1"), "{before}");
@@ -119,16 +121,25 @@ fn the_host_gets_its_nics_back_as_they_were_whatever_the_pod_did_to_them() {
     stage.await_running("pod");
     assert!(!stage.on_node(NODE_1, "ls /sys/class/net").contains("rdma"));
     assert!(stage.in_pod("pod", "ip route").contains("172.20.0.0/16 via 192.168.3.254 dev gpu1rdma0"));
-    stage.in_pod(
+    let routed = stage.beside_pod("pod", "ip route get 203.0.113.1 from 192.168.4.1");
+    assert!(routed.contains("via 192.168.4.254 dev gpu2rdma0 table 44") && routed.contains("mtu 2000"), "{routed}");
+    stage.beside_pod(
         "pod",
-        "ip link set gpu0rdma0 down; ip link set gpu0rdma0 name mine; ip link set gpu1rdma0 mtu 1300
+        "ip link set gpu0rdma0 down; ip link set gpu0rdma0 name mine address 02:00:00:00:00:98; ethtool -K mine tx off
+         ip link set gpu7rdma0 down; ip link set gpu7rdma0 name gpu0rdma0 alias mine promisc on txqueuelen 5 gso_max_size 9000
+         ip link property add dev gpu6rdma0 altname pods; ip link set gpu1rdma0 mtu 1300
          ip address flush dev gpu3rdma0; ip address add 172.21.0.1/16 dev gpu4rdma0
          ip link set gpu5rdma0 address 02:00:00:00:00:99",
     );
     stage.replace_agent(NODE_1);
     assert_eq!(stage.in_pod("pod", "cat /sys/class/net/gpu1rdma0/mtu"), "1300", "a new agent undoes nothing");
+    // A host's network manager removes the rules of a link that has gone.
+    stage.on_node(NODE_1, "ip rule del table 44");
     stage.kubectl("delete pod/pod");
     becomes(|| stage.network(NODE_1), before);
+    stage.apply(&[Pod::new().on(NODE_1).claims(&["all-rdma"]).named("next")]);
+    stage.await_running("next");
+    assert_eq!(stage.beside_pod("next", "ip route get 203.0.113.1 from 192.168.4.1"), routed);
 }
 
 #[test]
@@ -162,15 +173,10 @@ fn idle_gpus_change_interface_at_once_and_busy_ones_when_their_pod_ends() {
 #[test]
 fn a_claim_that_cannot_be_served_says_why_and_holds_up_no_other() {
     let stage = Stage::new();
-    let request = json!([{ "name": "gpu", "exactly": { "deviceClassName": "netdev.berth.dev" } }]);
-    let config = json!([{ "opaque": { "driver": "dra.net", "parameters": {} } }]);
     stage.apply(&[
-        claim_template("configured", json!({ "requests": request, "config": config })),
-        Pod::new().on(NODE_1).claims(&["configured"]).named("configured"),
         Pod::new().on(NODE_1).claims(&["all-rdma"]).with("hostNetwork", true).named("host-network"),
         Pod::new().on(NODE_1).claims(&["two-gpus"]).named("sound"),
     ]);
-    comes_to_say(|| stage.events("configured"), "devices.config for dra.net; remove it");
     comes_to_say(|| stage.events("host-network"), "a pod with hostNetwork cannot be given a NIC");
     stage.await_running("sound");
 }

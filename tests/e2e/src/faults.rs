@@ -1,12 +1,12 @@
 //! Prepare and unprepare under every fault. The test runs the agent itself and calls it as the kubelet would, since
 //! the kubelet waits minutes between restarts and between tries.
 
-use std::{env, fs, path::PathBuf};
+use std::fs;
 
 use serde_json::{Value, json};
 
 use crate::rig::{
-    NODE_1, Stage, assert_refused, becomes, comes_to_say,
+    NODE_1, Stage, assert_refused, becomes, built, comes_to_say,
     manifests::{Pod, configured, mps, opaque, share, template, time_slice},
     repository, until,
 };
@@ -16,11 +16,6 @@ const PREPARED: &str = "gpu-0 time-slice=3\ngpu-1 compute-mode=3\ngpu-7 mig 3g.7
 struct Rig {
     stage: Stage,
     claim: Value,
-}
-
-/// Where Cargo has put the programs.
-fn built(name: &str) -> PathBuf {
-    env::current_exe().unwrap().parent().unwrap().with_file_name(name)
 }
 
 impl Rig {

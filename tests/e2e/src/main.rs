@@ -10,6 +10,7 @@ mod faults;
 mod health;
 mod layouts;
 mod local_cluster;
+mod nics;
 mod publishing;
 mod queueing;
 mod rig;

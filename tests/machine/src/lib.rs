@@ -26,6 +26,7 @@ use nix::{
 };
 use profile::Profile;
 use serde::{Deserialize, Serialize};
+pub use sysfs::driver_link;
 
 #[derive(Serialize, Deserialize)]
 pub struct Machine {

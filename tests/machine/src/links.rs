@@ -59,7 +59,8 @@ struct Cable<'a> {
 }
 
 fn cables<'a>(machine: &'a Machine, switch: &'a Path) -> Vec<Cable<'a>> {
-    let nics = machine.profile.nics().filter(|(_, nic)| nic.name != UPLINK);
+    let nics =
+        machine.profile.nics().filter(|(_, nic)| nic.name != UPLINK && machine.profile.model_of(nic).mtu.is_some());
     (1..).zip(nics).map(|(network, (slot, nic))| Cable { machine, switch, network, slot, nic }).collect()
 }
 
@@ -81,7 +82,8 @@ pub fn keep(machine: &Machine, switch: &Path) -> Result<()> {
         let mut away = Vec::new();
         for cable in &cables {
             let name = if_nametoindex(cable.alias().as_str()).and_then(if_indextoname).ok();
-            away.extend(name.is_none().then_some(cable));
+            let is_bound = cable.follow_driver(name.is_some())?;
+            away.extend((name.is_none() && is_bound).then_some(cable));
             cable.show(name.map(|name| name.to_string_lossy().into_owned().into()))?;
         }
         if !away.is_empty() {
@@ -107,7 +109,7 @@ impl Cable<'_> {
 
     fn plug(&self) -> Result<()> {
         let (name, port, alias, network) = (&self.nic.name, self.port(), self.alias(), self.network);
-        let (mtu, switch) = (self.machine.profile.model_of(self.nic).mtu, self.switch.display());
+        let (mtu, switch) = (self.machine.profile.model_of(self.nic).mtu.unwrap_or(1500), self.switch.display());
         let mac = format!("02:be:00:00:{network:02x}:{:02x}", self.machine.number);
         ip(&format!(
             "link add name {name} address {mac} mtu {mtu} type veth peer name {port} mtu 9000 netns \"{switch}\"
@@ -118,6 +120,23 @@ impl Cable<'_> {
             let _ = ip(&format!("link add name net{network} up type bridge"));
             ip(&format!("link set dev {port} master net{network} up"))
         })
+    }
+
+    /// Returns whether the NIC is bound. Without its driver it has no link and no RDMA device.
+    fn follow_driver(&self, has_link: bool) -> Result<bool> {
+        let folder = sysfs::folder(self.machine, self.slot);
+        let is_bound = folder.join("driver").exists();
+        if !is_bound && has_link {
+            ip(&format!("link delete dev {}", self.alias()))?;
+        }
+        for name in ["infiniband", "infiniband_verbs"] {
+            let [shown, hidden] = [name.into(), format!(".{name}")].map(|name: String| folder.join(name));
+            let (from, to) = if is_bound { (hidden, shown) } else { (shown, hidden) };
+            if from.exists() {
+                fs::rename(from, to)?;
+            }
+        }
+        Ok(is_bound)
     }
 
     fn show(&self, name: Option<OsString>) -> Result<()> {

@@ -1,4 +1,5 @@
 mod gpus;
+mod nics;
 
 use std::path::{Path, PathBuf};
 
@@ -43,6 +44,9 @@ enum Command {
     /// Shows and changes the GPUs' settings and load.
     #[command(subcommand)]
     Gpus(gpus::Action),
+    /// Changes the NICs.
+    #[command(subcommand)]
+    Nics(nics::Action),
 }
 
 fn main() -> Result<()> {
@@ -61,6 +65,7 @@ fn main() -> Result<()> {
         Command::Plug { switch } => links::create(&Machine::open(&root)?, &switch),
         Command::Keep { switch } => links::keep(&Machine::open(&root)?, &switch),
         Command::Fault(fault) => change(&root, |state| fault.inject(state)),
+        Command::Nics(action) => action.perform(&Machine::open(&root)?),
         Command::Gpus(action) => change(&root, |state| action.perform(state)),
     }
 }

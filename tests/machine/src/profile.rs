@@ -54,7 +54,8 @@ pub struct NicModel {
     pub vendor: u16,
     pub device: u16,
     pub driver: String,
-    pub mtu: u16,
+    /// Without it, the NIC has no link.
+    pub mtu: Option<u16>,
     #[serde(default)]
     pub rdma: bool,
 }
@@ -79,6 +80,8 @@ pub struct Nic {
     pub at: String,
     pub name: String,
     pub model: String,
+    /// The name of the NIC that it is a virtual function of.
+    pub of: Option<String>,
 }
 
 /// Where a PCI function sits.
@@ -183,7 +186,7 @@ impl Profile {
                 && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
         };
         let mut names = BTreeSet::new();
-        for (_, Nic { name, model, .. }) in self.nics() {
+        for (_, Nic { name, model, of, .. }) in self.nics() {
             ensure!(
                 word(name) && names.insert(name),
                 "NIC name {name:?}: use up to 15 letters and digits, and each name once"
@@ -191,6 +194,8 @@ impl Profile {
             let Some(NicModel { driver, .. }) = self.nic_models.get(model) else {
                 bail!("NIC {name}: add its model {model:?} to nicModels");
             };
+            let is_known = |card: &String| self.nics().any(|(_, it)| it.name == *card && it.of.is_none());
+            ensure!(of.iter().all(is_known), "NIC {name}: in of, name a NIC that is no virtual function itself");
             ensure!(word(driver), "nicModels.{model}.driver {driver:?}: use up to 15 letters and digits");
         }
         Ok(self)

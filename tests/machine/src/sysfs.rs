@@ -22,6 +22,11 @@ pub fn folder(machine: &Machine, slot: Slot<'_>) -> PathBuf {
     machine.root.join("sys/devices").join(slot.path())
 }
 
+/// It is there while the NIC of this name is bound to its driver.
+pub fn driver_link(machine: &Machine, nic: &str) -> Option<PathBuf> {
+    machine.profile.nics().find(|(_, it)| it.name == nic).map(|(slot, _)| folder(machine, slot).join("driver"))
+}
+
 pub fn create(machine: &Machine) -> Result<()> {
     let (profile, sys) = (&machine.profile, machine.root.join("sys"));
     write(&sys.join("class/dmi/id/product_name"), format!("{}\n", profile.machine))?;
@@ -49,9 +54,16 @@ pub fn create(machine: &Machine) -> Result<()> {
         let model = profile.model_of(nic);
         let identity = Identity { class: 0x02_0000, vendor: model.vendor, device: model.device, driver: &model.driver };
         let folder = function(machine, slot, &identity)?;
-        std::fs::create_dir_all(folder.join("net").join(&nic.name))?;
+        if model.mtu.is_some() {
+            std::fs::create_dir_all(folder.join("net").join(&nic.name))?;
+        }
+        if let Some((card, _)) = profile.nics().find(|(_, card)| nic.of.as_ref() == Some(&card.name)) {
+            let count = profile.nics().filter(|(_, other)| other.of == nic.of).count();
+            link_within(&sys, &folder.join("physfn"), &format!("devices/{}", card.path()))?;
+            write(&self::folder(machine, card).join("sriov_numvfs"), format!("{count}\n"))?;
+        }
         if model.rdma {
-            write(&folder.join(format!("infiniband/mlx5_{verbs}/node_type")), "1: CA\n")?;
+            write(&folder.join(format!("infiniband/mlx5_{verbs}/ports/1/state")), "4: ACTIVE\n")?;
             write(&folder.join(format!("infiniband_verbs/uverbs{verbs}/ibdev")), format!("mlx5_{verbs}\n"))?;
             write(&folder.join(format!("infiniband_verbs/uverbs{verbs}/dev")), format!("231:{}\n", 192 + verbs))?;
             write(&sys.join("class/misc/rdma_cm/dev"), format!("{RDMA_CM}\n"))?;

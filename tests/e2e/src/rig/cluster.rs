@@ -151,15 +151,6 @@ impl Cluster {
         self.in_pod(pod, "echo $(ls /sys/class/net)")
     }
 
-    /// The names, states, addresses and routes of a node's RDMA links.
-    pub fn network(&self, node: &str) -> String {
-        let script = "for link in /sys/class/net/*rdma*; do
-            echo ${link##*/} $(cat $link/{mtu,flags,address}) $(ip -brief address show ${link##*/} scope global | cut -d' ' -f2-)
-            ip -4 route show dev ${link##*/}; ip -6 route show dev ${link##*/} proto boot
-        done";
-        self.try_on_node(node, script).unwrap_or_else(|error| error.to_string())
-    }
-
     /// The Workload of a job, or null.
     pub fn workload(&self, job: &str) -> Value {
         let owned = |workload: &Value| workload["metadata"]["ownerReferences"][0]["name"] == job;

@@ -3,15 +3,20 @@
 mod audit;
 mod cluster;
 pub mod manifests;
+mod network;
 mod node;
 mod stage;
 
 use std::{
+    env,
     fmt::Debug,
     io::Write,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU64, Ordering},
+    },
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -19,10 +24,32 @@ use std::{
 use anyhow::{Result, ensure};
 pub use audit::Audit;
 pub use cluster::{Cluster, Own};
+pub use network::NETWORK_STATE;
 use serde_json::Value;
 pub use stage::{CPU_NODE, NODE_1, NODE_2, Stage};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const USUAL_PATIENCE: u64 = 120;
+/// In seconds.
+static PATIENCE: AtomicU64 = AtomicU64::new(USUAL_PATIENCE);
+
+pub struct Patient;
+
+/// For an emulated machine, until the result is dropped.
+pub fn be_patient() -> Patient {
+    PATIENCE.store(5 * USUAL_PATIENCE, Ordering::Relaxed);
+    Patient
+}
+
+impl Drop for Patient {
+    fn drop(&mut self) {
+        PATIENCE.store(USUAL_PATIENCE, Ordering::Relaxed);
+    }
+}
+
+/// Where Cargo has put the programs.
+pub fn built(name: &str) -> PathBuf {
+    env::current_exe().unwrap().parent().unwrap().with_file_name(name)
+}
 
 /// A path in the repository.
 pub fn repository(path: &str) -> PathBuf {
@@ -57,7 +84,7 @@ impl Drop for Background {
 /// Looks until `accept` is content, and returns what was seen.
 #[track_caller]
 pub fn until<T: Debug>(look: impl Fn() -> T, accept: impl Fn(&T) -> bool) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + Duration::from_secs(PATIENCE.load(Ordering::Relaxed));
     loop {
         let seen = look();
         if accept(&seen) {

@@ -50,6 +50,11 @@ impl Stage {
         self.undo.borrow_mut().push(Box::new(undo));
     }
 
+    /// Does now what was left for the test's end.
+    pub fn undo(&self) {
+        self.undo.take().into_iter().rev().for_each(|undo| undo(self));
+    }
+
     pub fn label(&self, node: &'static str, key: &'static str, value: &str) {
         self.kubectl(&format!("label --overwrite node/{node} {key}={value}"));
         self.afterwards(move |cluster| drop(cluster.kubectl(&format!("label node/{node} {key}-"))));
@@ -105,7 +110,7 @@ impl Stage {
             let usual =
                 "False InForce: Layout auto. gpu-0, gpu-1, gpu-2, gpu-3, gpu-4, gpu-5, gpu-6, gpu-7: whole by DRA";
             becomes(|| self.node_condition(node, "AcceleratorLayoutPending"), usual);
-            let nics = || self.offered(node, "dra.net", "dra.net/ifName").len();
+            let nics = || self.nics(node).len();
             becomes(|| (self.dra_gpus(node).len(), self.plugin_gpus(node), nics()), (8, 0, 9));
         }
     }
@@ -134,7 +139,7 @@ impl Drop for Stage {
             self.show_evidence();
         }
         let restore = || {
-            self.undo.take().into_iter().rev().for_each(|undo| undo(self));
+            self.undo();
             self.clear();
         };
         if let Err(panic) = std::panic::catch_unwind(std::panic::AssertUnwindSafe(restore))

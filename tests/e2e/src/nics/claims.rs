@@ -1,0 +1,158 @@
+//! What a claim can ask of its NICs, and what its containers are told.
+
+use serde_json::{Value, json};
+
+use super::nics;
+use crate::rig::{NODE_1, Stage, assert_refused, becomes, comes_to_say, manifests::Pod};
+
+const TOLD: &str = "echo $(ls /dev/infiniband 2>/dev/null) $BERTH_NICS $NCCL_IB_HCA $UCX_NET_DEVICES";
+
+#[test]
+fn dranets_config_works_as_written_and_is_undone() {
+    let stage = Stage::new();
+    stage.on_node(NODE_1, "berth-machine nics filter gpu0rdma0; ! ping -c1 -W1 192.168.2.2");
+    let before = stage.network(NODE_1);
+    let config = json!({
+        "interface": {
+            "name": "dranet0", "addresses": ["192.168.2.50/24", "fd00:2::50/64"], "mtu": 4321, "hardwareAddr": "02:00:00:00:00:50",
+            "gsoMaxSize": 60000, "groMaxSize": 50000, "disableEbpfPrograms": true, "forwarding": true, "arpIgnore": 2, "arpAnnounce": 1,
+        },
+        "routes": [
+            { "destination": "10.5.0.0/16", "gateway": "172.31.0.1", "source": "192.168.2.50", "table": 100 },
+            { "destination": "172.31.0.1/32", "scope": 253 },
+            { "destination": "fd00:5::/48", "gateway": "fd00:2::1" },
+        ],
+        "rules": [{ "priority": 500, "source": "192.168.2.0/24", "destination": "10.0.0.0/8", "table": 100 }],
+        "neighbors": [{ "destination": "172.31.0.1", "hardwareAddr": "02:00:00:00:00:01" }],
+        "ethtool": { "features": { "tso": false, "generic-receive-offload": true } },
+    });
+    stage.apply(&[nics("all", &[("gpu0rdma0", config)]), Pod::new().on(NODE_1).claims(&["all"]).named("pod")]);
+    stage.await_running("pod");
+    let seen = stage.beside_pod(
+        "pod",
+        "ip -details link show dranet0; ip route get 10.5.0.1 from 192.168.2.50; ip -6 route; ip rule; ip neighbour
+         ethtool -k dranet0; cd /proc/sys/net/ipv4/conf/dranet0; echo settings $(cat forwarding arp_ignore arp_announce)
+         ping -c1 -W5 192.168.2.2",
+    );
+    for words in [
+        "mtu 4321",
+        "gso_max_size 60000",
+        "gro_max_size 50000",
+        "via 172.31.0.1 dev dranet0 table 100",
+        "fd00:5::/48 via fd00:2::1 dev dranet0",
+        "500:\tfrom 192.168.2.0/24 to 10.0.0.0/8 lookup 100\n32766:",
+        "172.31.0.1 dev dranet0 lladdr 02:00:00:00:00:01 PERMANENT",
+        "tcp-segmentation-offload: off",
+        "generic-receive-offload: on",
+        "settings 1 2 1",
+    ] {
+        assert!(seen.contains(words), "{words} is not in:\n{seen}");
+    }
+    becomes(|| stage.nic_status("pod"), ["dranet0 02:00:00:00:00:50 192.168.2.50/24 fd00:2::50/64"]);
+    stage.kubectl("delete pod/pod");
+    becomes(|| stage.network(NODE_1), before);
+}
+
+#[test]
+fn a_bad_config_fails_its_own_claim_with_the_field_named_and_leaves_the_link_untouched() {
+    let stage = Stage::new();
+    let named = |name| json!({ "interface": { "name": name } });
+    assert_refused(
+        stage.try_apply(&[nics("a", &[("eth1", named("../all"))])]),
+        "parameters: interface.name: \"../all\" is no link's name",
+    );
+    let changes = || stage.on_node(NODE_1, "cat /sys/class/net/gpu[0-4]rdma0/{ifindex,carrier_changes}");
+    let before = (stage.network(NODE_1), changes());
+    let far = json!({ "routes": [{ "destination": "10.0.0.0/8", "gateway": "10.0.0.1" }] });
+    let cases = [
+        (
+            "route",
+            vec![("gpu0rdma0", far)],
+            "parameters: routes[0].gateway: it is not on the link, which has [192.168.2.1/24]",
+        ),
+        (
+            "offload",
+            vec![("gpu1rdma0", json!({ "ethtool": { "features": { "lro": true } } }))],
+            "ethtool.features.lro: the link's driver cannot",
+        ),
+        (
+            "mtu",
+            vec![("gpu2rdma0", json!({ "interface": { "mtu": 70000 } }))],
+            "interface.mtu: 70000 is more than the 65535",
+        ),
+        (
+            "twins",
+            vec![("gpu3rdma0", named("net1")), ("gpu4rdma0", named("net1"))],
+            "interface.name: two of the pod's NICs would be net1",
+        ),
+        // The name is that of a link of the host, which is no concern of the pod's.
+        ("sound", vec![("gpu5rdma0", named("eth1"))], "Started container"),
+    ];
+    for (name, all, _) in &cases {
+        stage.apply(&[nics(name, all), Pod::new().on(NODE_1).claims(&[name]).named(name)]);
+    }
+    cases.iter().for_each(|(name, _, words)| comes_to_say(|| stage.events(name), words));
+    assert_eq!(
+        (&*stage.links_in("sound"), &*stage.on_node(NODE_1, "cat /sys/class/net/eth1/mtu")),
+        ("eth0 eth1 lo", "1460")
+    );
+    stage.kubectl("delete pod/sound");
+    becomes(|| (stage.network(NODE_1), changes()), before);
+}
+
+#[test]
+fn each_container_has_the_files_and_the_names_of_its_own_nics_in_rail_order() {
+    let stage = Stage::new();
+    let mut pod = Pod::new().on(NODE_1).claims(&["two", "third"]);
+    let like_main = |name, claims, env| {
+        let mut container = pod.0["containers"][0].clone();
+        (container["name"], container["resources"]["claims"], container["env"]) = (json!(name), claims, env);
+        container
+    };
+    let own = json!([{ "name": "NCCL_IB_HCA", "value": "mine" }]);
+    let others = [
+        like_main("one", json!([{ "name": "two", "request": "gpu6rdma0" }]), own),
+        like_main("none", json!([]), json!([])),
+    ];
+    pod.0["containers"].as_array_mut().unwrap().extend(others);
+    // As in DRANET's examples.
+    let mut unnamed = Pod::new().on(NODE_1).claims(&["unnamed"]);
+    unnamed.0["containers"][0]["resources"] = json!({});
+    stage.apply(&[
+        nics("two", &[("gpu6rdma0", Value::Null), ("gpu1rdma0", Value::Null)]),
+        nics("third", &[("gpu3rdma0", Value::Null)]),
+        nics("unnamed", &[("gpu7rdma0", Value::Null)]),
+        pod.named("pod"),
+        unnamed.named("unnamed"),
+    ]);
+    stage.kubectl("wait --for=condition=Ready --timeout=120s pods --all");
+    let told = |pod| stage.in_pod(pod, TOLD);
+    let all = "rdma_cm uverbs1 uverbs3 uverbs6 gpu1rdma0,gpu3rdma0,gpu6rdma0 =mlx5_1,mlx5_3,mlx5_6 mlx5_1:1,mlx5_3:1,mlx5_6:1";
+    assert_eq!(
+        ["pod -c main", "pod -c one", "pod -c none"].map(told),
+        [all, "rdma_cm uverbs6 gpu6rdma0 mine mlx5_6:1", ""]
+    );
+    assert_eq!(told("unnamed"), "rdma_cm uverbs7 gpu7rdma0 =mlx5_7 mlx5_7:1");
+}
+
+#[test]
+fn the_templates_for_pairs_give_each_gpu_its_own_nic() {
+    let stage = Stage::new();
+    stage.kubectl("apply -f deploy/examples/rails.yaml");
+    // With these taken, the first free GPU and the first free NIC are no pair.
+    stage.apply(&[
+        nics("first", &[("gpu0rdma0", Value::Null)]),
+        Pod::new().on(NODE_1).claims(&["first"]).named("first"),
+    ]);
+    stage.await_running("first");
+    let pods = [("pairs-1", NODE_1, 1), ("pairs-2", NODE_1, 2), ("pairs-4", NODE_1, 4), ("pairs-8", "a3-ultra-2", 8)];
+    stage.apply(&pods.map(|(name, node, _)| Pod::new().on(node).claims(&[name]).named(name)));
+    for (pod, _, count) in pods {
+        stage.await_running(pod);
+        let gpus = stage.in_pod(pod, "ls /dev | sed -n 's/^nvidia\\([0-9]\\)/\\1/p'");
+        assert_eq!(
+            (gpus.lines().count(), stage.in_pod(pod, "ls /sys/class/net | sed -n 's/gpu\\(.\\)rdma0/\\1/p'")),
+            (count, gpus)
+        );
+    }
+}

@@ -1,0 +1,99 @@
+//! Which NICs are offered, and by whom.
+
+use serde_json::json;
+
+use super::nics;
+use crate::rig::{
+    NODE_1, NODE_2, Own, Stage, becomes, comes_to_say,
+    manifests::{Pod, template},
+    text, turn,
+};
+
+#[test]
+fn a_nic_that_is_down_unbound_excluded_or_a_cnis_is_withdrawn_until_that_ends() {
+    let stage = Stage::new();
+    stage.meddle("control", "ip link set m2n2 down", "ip link set m2n2 up");
+    stage.meddle(
+        NODE_2,
+        "ip link set gpu1rdma0 down; berth-machine nics unbind gpu2rdma0
+         ip netns add other; ip link add link gpu3rdma0 name child netns other type macvlan
+         ip route add default via 192.168.6.254 table 2; ip rule add from 192.168.6.99 table 2",
+        "ip link set gpu1rdma0 up; ip netns del other; ip route flush table 2; ip rule del table 2
+         berth-machine nics bind gpu2rdma0; until ip address add 192.168.4.2/24 dev gpu2rdma0; do sleep 0.1; done
+         ip link set gpu2rdma0 up",
+    );
+    becomes(|| stage.nics(NODE_2), ["eth1", "gpu5rdma0", "gpu6rdma0", "gpu7rdma0"]);
+    comes_to_say(|| stage.node_events(NODE_2), "gpu0rdma0 has no carrier; gpu1rdma0 has been set down");
+    stage.label(NODE_2, "pool", "picky");
+    becomes(|| stage.offered(NODE_2, "dra.net", "berth.dev/rail"), ["5", "7"]);
+    stage.undo();
+    becomes(|| stage.offered(NODE_2, "dra.net", "berth.dev/rail").join(" "), "- 0 1 2 3 4 5 6 7");
+}
+
+#[test]
+fn beside_gkes_own_dranet_the_nics_are_left_to_it() {
+    let stage = Stage::new();
+    let network = stage.network(NODE_1);
+    stage.apply(&[Pod::new().on(NODE_1).claims(&["all-rdma"]).named("earlier")]);
+    stage.await_running("earlier");
+    stage.label(NODE_1, "cloud.google.com/gke-networking-dra-driver", "true");
+    comes_to_say(|| stage.node_events(NODE_1), "its NICs are left to the DRANET that GKE runs");
+    let names = || Vec::from_iter(stage.slices(NODE_1, "dra.net").iter().map(|it| text(&it["metadata"]["name"])));
+    becomes(|| names().len(), 0);
+
+    let spec = json!({ "driver": "dra.net", "nodeName": NODE_1, "pool": { "name": NODE_1, "generation": 1, "resourceSliceCount": 1 } });
+    let name = format!("{NODE_1}-dra.net-x7k2p");
+    stage.apply(&[json!({ "apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": { "name": name }, "spec": spec })]);
+    stage.replace_agent(NODE_1);
+    assert_eq!((names(), stage.dra_gpus(NODE_1).len()), (vec![name], 8));
+    assert!(!stage.on_node(NODE_1, "ls /var/lib/kubelet/plugins_registry").contains("dra.net"));
+    stage.kubectl("delete pod/earlier --wait=false");
+    becomes(|| stage.network(NODE_1), network);
+}
+
+#[test]
+fn virtual_functions_and_nics_with_no_link_are_served_on_the_rails_of_a_topology_file() {
+    let _turn = turn();
+    let cluster = Own::try_up("odd", "--nodes tests/e2e/odd.yaml --stock --values tests/e2e/values.yaml").unwrap();
+    let node = "odd-1";
+    let offered = |attribute| cluster.offered(node, "dra.net", attribute).join(" ");
+    let attributes = ["dra.net/ifName", "dra.net/rdmaDevice", "dra.net/isSriovVf", "berth.dev/rail"];
+    assert_eq!(attributes.map(offered), ["- - vf0", "mlx5_0 mlx5_1 -", "false false true", "0 1 -"]);
+
+    let switch = |gpu, nic| {
+        format!("<pci busid='ffff:ff:0{gpu}.0'><pci busid='000{gpu}:00:00.0'/><pci busid='010{nic}:00:00.0'/></pci>")
+    };
+    cluster.kubectl("label node/odd-1 pool=described");
+    comes_to_say(|| cluster.node_events(node), "no device has a rail: the topology file /var/lib/topo.xml: ");
+    let file = format!("<system><cpu numaid='0'>{}{}</cpu></system>", switch(1, 2), switch(2, 1));
+    cluster.on_node(node, &format!("echo \"{file}\" >/var/lib/topo.xml; ip link set dev vf0 alias changed"));
+    becomes(|| offered("berth.dev/rail"), "1 0 -");
+
+    let jumbo = nics("jumbo", &[("vf0", json!({ "interface": { "mtu": 9000 } }))]);
+    let all = template("all", json!({ "deviceClassName": "rdma.berth.dev", "allocationMode": "All" }));
+    cluster.apply(&[
+        jumbo,
+        all,
+        Pod::new().claims(&["jumbo"]).named("jumbo"),
+        Pod::new().claims(&["all"]).named("all"),
+    ]);
+    comes_to_say(
+        || cluster.events("jumbo"),
+        "interface.mtu: 9000 is more than the 1500 of card0, of which vf0 is a virtual function",
+    );
+    cluster.await_running("all");
+    let seen = cluster.in_pod("all", "echo $(ls /sys/class/net /dev/infiniband | grep -v :) $NCCL_IB_HCA");
+    assert_eq!(seen, "rdma_cm uverbs0 uverbs1 eth0 lo =mlx5_1,mlx5_0");
+
+    cluster.kubectl("label --overwrite node/odd-1 pool=by-hand");
+    becomes(
+        || (offered("berth.dev/rail"), cluster.offered(node, "gpu.nvidia.com", "berth.dev/rail").join(" ")),
+        ("- 0 1".into(), "1 0".into()),
+    );
+    // As where a cloud puts a virtual function under the node's own link.
+    cluster.on_node(
+        node,
+        "ip link add upper up type bridge; ip link set dev vf0 master upper; ip -6 route add default dev upper",
+    );
+    becomes(|| offered("dra.net/ifName"), "- -");
+}

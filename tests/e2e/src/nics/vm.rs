@@ -1,0 +1,133 @@
+//! The agent on a real kernel's PCI tree and RDMA subsystem. `tests/vm/boot` says what the machine has.
+
+use serde_json::{Value, json};
+
+use super::nics;
+use crate::rig::{
+    Cluster, NETWORK_STATE, Own, be_patient, becomes, comes_to_say,
+    manifests::{Pod, template},
+    repository, run, turn, until,
+};
+
+const NODE: &str = "cpu-2";
+
+fn try_in_guest(cluster: &Cluster, script: &str) -> String {
+    let send = format!(
+        "busybox nc 127.0.0.1 2222 <<'END' || :\n(set -e; {script}\n) 2>&1 </dev/null || echo FAILED; exit\nEND"
+    );
+    cluster.on_node(NODE, &send)
+}
+
+#[track_caller]
+fn in_guest(cluster: &Cluster, script: &str) -> String {
+    let output = try_in_guest(cluster, script);
+    assert!(!output.ends_with("FAILED"), "{script}\n{output}");
+    output
+}
+
+fn helm(cluster: &Cluster, verb: &str, node: &str) {
+    let line = format!(
+        "{verb} berth deploy/chart -n berth-system --create-namespace --set controller.replicas=1 \
+         --set-json controller.nodeSelector={{\"kubernetes.io/hostname\":\"cpu-1\"}} \
+         --set-json agent.nodeSelector={{\"kubernetes.io/hostname\":\"{node}\"}}"
+    );
+    run(cluster.program("helm").args(line.split_whitespace()), "").unwrap();
+    cluster.system().kubectl("rollout status daemonset,deployment --timeout=600s");
+}
+
+#[test]
+#[ignore = "takes ten minutes under emulation; hack/test --long runs it"]
+fn a_real_kernels_nics_are_paired_lent_and_given_back_in_both_rdma_modes() {
+    let (_turn, _patient) = (turn(), be_patient());
+    let cluster = Own::try_up("vm", "--nodes cpu:2 --stock --no-install").unwrap();
+    let (boot, packages) =
+        (repository("tests/vm/boot"), std::env::var("BERTH_VM_PACKAGES").expect("run hack/test --long"));
+    let images = repository("target/images");
+    cluster.on_node(NODE, &format!("{} {packages} {}/*.tar", boot.display(), images.display()));
+    comes_to_say(|| try_in_guest(&cluster, "cat /run/booted"), "yes");
+    let guest = |script: &str| in_guest(&cluster, script);
+    guest(
+        "ip address add 192.168.51.9/24 dev rdma1; ip link set rdma1 mtu 4000 up; ethtool -K rdma1 tso off >/dev/null
+         ip route add default via 192.168.51.2 table 51; ip rule add from 192.168.51.9 table 51
+         ip address add fd00::1/64 dev rdma1; until ! ip address show rdma1 | grep -q tentative; do sleep 1; done",
+    );
+    helm(&cluster, "install", NODE);
+    let offered = |attribute| cluster.offered(NODE, "dra.net", attribute).join(" ");
+    let attributes = [
+        "dra.net/ifName",
+        "dra.net/rdmaDevice",
+        "berth.dev/rail",
+        "dra.net/numaNode",
+        "resource.kubernetes.io/pcieRoot",
+    ];
+    let expected = ["rdma0 rdma1 -", "stub0 stub1 stub2", "1 2 3", "0 1 1", "pci0000:10 pci0000:40 pci0000:40"];
+    assert_eq!(attributes.map(offered), expected);
+    let state =
+        || try_in_guest(&cluster, &format!("links='rdma*'{NETWORK_STATE}; ls -d /sys/bus/pci/devices/*/infiniband/*"));
+    let before = state();
+
+    let administrator = json!({ "capabilities": { "add": ["NET_ADMIN"] } });
+    let pod = |name, claim| {
+        Pod::new().on(NODE).claims(&[claim]).container("securityContext", administrator.clone()).named(name)
+    };
+    let in_vrf =
+        json!({ "interface": { "vrf": { "name": "red" } }, "ethtool": { "privateFlags": { "s0ix-enabled": true } } });
+    cluster.apply(&[
+        template("all", json!({ "deviceClassName": "rdma.berth.dev", "allocationMode": "All" })),
+        nics("two", &[("rdma0", Value::Null), ("rdma1", in_vrf)]),
+    ]);
+    let beside = |script: &str| guest(&format!("ip netns exec $(ls /var/run/netns) bash -ec '{script}'"));
+
+    // Shared mode. The link that the host never set up gets its address from the emulator's DHCP server.
+    cluster.apply(&[pod("shared", "two")]);
+    cluster.await_running("shared");
+    let seen = cluster.in_pod(
+        "shared",
+        "echo $(ls /dev/infiniband) $NCCL_IB_HCA; : </dev/infiniband/uverbs0; ping -c1 -W20 192.168.50.2",
+    );
+    assert!(seen.starts_with("rdma_cm uverbs0 uverbs1 =stub0,stub1\n"), "{seen}");
+    let seen = beside(
+        "ip link show rdma1; ip route show vrf red; ethtool --show-priv-flags rdma1; cat /sys/class/infiniband/stub0/ports/1/gids/1",
+    );
+    for words in ["master red", "default via 192.168.51.2", "s0ix-enabled: on", "ffff:c0a8:320f"] {
+        assert!(seen.contains(words), "{words} is not in:\n{seen}");
+    }
+    cluster.kubectl("delete pod/shared");
+    becomes(state, before.as_str());
+    assert!(guest("ethtool --show-priv-flags rdma1").contains("s0ix-enabled: off"));
+
+    // Exclusive mode. The pod swaps its links' names, and renames an RDMA device.
+    until(|| try_in_guest(&cluster, "rdma system set netns exclusive"), String::is_empty);
+    let swap = "ip link set rdma0 down; ip link set rdma1 down; ip link set rdma0 name spare address 02:00:00:00:00:01 mtu 1400
+                ip link set rdma1 name rdma0; ip link set spare name rdma1; rdma dev set stub2 name mine";
+    for (name, agent_is_away) in [("exclusive", false), ("abandoned", true)] {
+        cluster.apply(&[pod(name, "all")]);
+        cluster.await_running(name);
+        assert_eq!(
+            cluster.in_pod(name, ": </dev/infiniband/uverbs2; echo $(ls /sys/class/infiniband)"),
+            "stub0 stub1 stub2"
+        );
+        assert_eq!((&*guest("ls /sys/class/infiniband"), attributes.map(offered)), ("", expected.map(String::from)));
+        beside(swap);
+        if agent_is_away {
+            helm(&cluster, "upgrade", "none");
+            becomes(|| cluster.system().list("pods -l app.kubernetes.io/component=agent").len(), 0);
+            cluster.kubectl(&format!("delete pod/{name} --wait=false"));
+            // The namespace ends, and the kernel returns the links as the pod left them.
+            comes_to_say(state, "rdma1 1400");
+            helm(&cluster, "upgrade", NODE);
+        }
+        cluster.kubectl(&format!("delete pod/{name} --ignore-not-found"));
+        becomes(state, before.as_str());
+        becomes(|| attributes.map(offered), expected);
+    }
+
+    let unbind =
+        "basename $(readlink /sys/class/net/rdma0/device) | tee /run/unbound >/sys/bus/pci/drivers/e1000e/unbind";
+    guest(unbind);
+    becomes(|| offered("berth.dev/rail"), "2 3");
+    guest(
+        "cat /run/unbound >/sys/bus/pci/drivers/e1000e/bind; ip link set $(ls /sys/bus/pci/devices/$(</run/unbound)/net) up",
+    );
+    becomes(|| offered("berth.dev/rail"), "1 2 3");
+}

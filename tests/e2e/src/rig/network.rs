@@ -1,0 +1,69 @@
+//! What can be seen of a node's NICs, on the host and in a pod.
+
+use super::{Cluster, each, text};
+
+/// Prints all that the host should find unchanged of the links that `$links` matches.
+pub const NETWORK_STATE: &str = r#"
+    for folder in /sys/class/net/$links; do
+        link=${folder##*/}
+        echo $link $(cat $folder/{mtu,flags,address,tx_queue_len,ifalias})
+        ip -details -oneline link show $link | grep -oE '(g[sr]o_max_size|altname) [^ ]+' || :
+        ip -oneline address show $link scope global | cut -d' ' -f2- | sed 's/[0-9]*sec/some/g'
+        for family in -4 -6; do ip $family route show table all dev $link; done | sed -E '/fe80|ff00/d; s/ linkdown//' | sort
+        ip neighbour show dev $link nud permanent
+        echo offloads $(ethtool -k $link | tail -n+2 | cksum)
+        echo settings $(cat /proc/sys/net/ipv[46]/conf/$link/* 2>/dev/null | cksum)
+    done
+    ip rule; ip -6 rule"#;
+
+impl Cluster {
+    /// Of a node's RDMA links.
+    pub fn network(&self, node: &str) -> String {
+        self.try_on_node(node, &format!("links='*rdma*'{NETWORK_STATE}")).unwrap_or_else(|error| error.to_string())
+    }
+
+    pub fn nics(&self, node: &str) -> Vec<String> {
+        self.offered(node, "dra.net", "dra.net/ifName")
+    }
+
+    /// Runs the node's programs, which can do more than busybox's, in the network namespace of a pod that has NICs.
+    #[track_caller]
+    pub fn beside_pod(&self, pod: &str, script: &str) -> String {
+        let object = self.get(&format!("pod/{pod}"));
+        let node = text(&object["spec"]["nodeName"]);
+        let ledger = self.ledger(&node);
+        let mut claims = ledger["nic_claims"].as_object().unwrap().values();
+        let netns =
+            text(&claims.find(|claim| claim["pod_uid"] == object["metadata"]["uid"]).unwrap()["sandbox"]["netns"]);
+        self.on_node(&node, &format!("nsenter --net={netns} bash -e <<'END'\n{script}\nEND"))
+    }
+
+    /// Each NIC's name, MAC address and addresses, as the status of a pod's claims has them.
+    pub fn nic_status(&self, pod: &str) -> Vec<String> {
+        let mut lines = Vec::new();
+        for claim in each(&self.get(&format!("pod/{pod}"))["status"]["resourceClaimStatuses"]) {
+            let claim = self.get(&format!("resourceclaim/{}", text(&claim["resourceClaimName"])));
+            lines.extend(each(&claim["status"]["devices"]).map(|device| {
+                let data = &device["networkData"];
+                let words = [&data["interfaceName"], &data["hardwareAddress"]].into_iter().chain(each(&data["ips"]));
+                Vec::from_iter(words.map(text)).join(" ")
+            }));
+        }
+        lines
+    }
+
+    /// Waits for a pod to run. After a failure the kubelet tries again only in a minute, or when the pod changes.
+    #[track_caller]
+    pub fn urge(&self, pod: &str) {
+        let look = || {
+            let object = self.get(&format!("pod/{pod}"));
+            self.kubectl(&format!(
+                "annotate --overwrite pod/{pod} seen={}",
+                text(&object["metadata"]["resourceVersion"])
+            ));
+            assert_ne!(object["status"]["phase"], "Failed", "{:#}", object["status"]);
+            object["status"]["containerStatuses"][0]["ready"] == true
+        };
+        super::becomes(look, true);
+    }
+}
