@@ -53,8 +53,9 @@ pub async fn scan(agent: &Agent, books: &mut Books) -> Result<()> {
     let pool = agent.config.network.pool(&node);
     let machine = block_in_place(|| -> Result<_> {
         let functions = sysfs.functions().with_context(|| format!("reading {}", sysfs.0.display()))?;
-        let nic::Survey { mut free, candidates } =
+        let nic::Survey { mut free, candidates, linkless } =
             nic::survey(sysfs, &functions, &node.addresses, &agent.arguments.netns_dir)?;
+        runtime::nics::notice_losses(agent, books, &linkless)?;
         free.retain(|nic| pool.offers(nic));
         // One that is held is as its claim has it.
         let own = Vec::from_iter(free.iter().filter(|nic| books.records().require_free(nic).is_ok()));

@@ -9,6 +9,8 @@ pub const TPU_DRIVER: &str = "tpu.google.com";
 pub const GPU_CLASS: &str = "gpu.nvidia.com";
 pub const SHARE_CLASS: &str = "shared.gpu.berth.dev";
 
+/// GKE runs a DRANET of its own on the nodes where this is `true`.
+pub const GKE_DRANET_LABEL: &str = "cloud.google.com/gke-networking-dra-driver";
 /// Device attribute: the number that a GPU shares with its nearest NICs.
 pub const RAIL: &str = "berth.dev/rail";
 /// Device attribute and node label: the NVLink domain.

@@ -3,15 +3,20 @@
 //! It refuses a bad config before any pod waits on it. It also gives a share's request for memory a selector that
 //! says the same, because a cluster without consumable capacity drops the request, and would give any slot.
 
-use axum::Json;
+use axum::{Json, extract::State};
 use berth_api::{
     gpu_config,
-    names::{GPU_DRIVER, NIC_DRIVER, SHARE_CLASS},
+    names::{GKE_DRANET_LABEL, GPU_DRIVER, NIC_DRIVER, SHARE_CLASS},
     nic_config, quantity,
 };
-use kube::core::{
-    DynamicObject,
-    admission::{AdmissionRequest, AdmissionResponse, AdmissionReview, Operation},
+use k8s_openapi::api::core::v1::Node;
+use kube::{
+    Api, Client,
+    api::ListParams,
+    core::{
+        DynamicObject,
+        admission::{AdmissionRequest, AdmissionResponse, AdmissionReview, Operation},
+    },
 };
 use serde_json::{Value, json};
 
@@ -21,12 +26,29 @@ pub fn at_least(bytes: u64) -> String {
     format!("device.capacity['{GPU_DRIVER}'].memory.compareTo(quantity('{amount}')) >= 0")
 }
 
-pub async fn review(Json(review): Json<AdmissionReview<DynamicObject>>) -> Json<AdmissionReview<DynamicObject>> {
-    let request: Result<AdmissionRequest<DynamicObject>, _> = review.try_into();
-    Json(request.map_or_else(AdmissionResponse::invalid, |request| respond(&request)).into_review())
+pub async fn review(
+    State(client): State<Client>,
+    Json(review): Json<AdmissionReview<DynamicObject>>,
+) -> Json<AdmissionReview<DynamicObject>> {
+    let request: AdmissionRequest<DynamicObject> = match review.try_into() {
+        Ok(request) => request,
+        Err(error) => return Json(AdmissionResponse::invalid(error).into_review()),
+    };
+    let response = respond(&request, true);
+    // GKE's DRANET may know fields that Berth does not. On Berth's nodes, the agent still refuses those.
+    let lenient = respond(&request, false);
+    Json(
+        if !response.allowed && lenient.allowed && has_gke_dranet(client).await { lenient } else { response }
+            .into_review(),
+    )
 }
 
-fn respond(request: &AdmissionRequest<DynamicObject>) -> AdmissionResponse {
+async fn has_gke_dranet(client: Client) -> bool {
+    let managed = ListParams::default().labels(&format!("{GKE_DRANET_LABEL}=true")).limit(1);
+    Api::<Node>::all(client).list_metadata(&managed).await.is_ok_and(|nodes| !nodes.items.is_empty())
+}
+
+fn respond(request: &AdmissionRequest<DynamicObject>, checks_nics: bool) -> AdmissionResponse {
     let response = AdmissionResponse::from(request);
     let Some(object) = &request.object else { return response };
     let kind = request.kind.kind.as_str();
@@ -37,7 +59,7 @@ fn respond(request: &AdmissionRequest<DynamicObject>) -> AdmissionResponse {
     };
     let old = request.old_object.as_ref().filter(|_| request.operation == Operation::Update);
     let part = |object: &DynamicObject| object.data.pointer(path).cloned().unwrap_or_default();
-    match judge(path, &part(object), old.map(part).as_ref()) {
+    match judge(path, &part(object), old.map(part).as_ref(), checks_nics) {
         Err(why) => response.deny(format!(
             "{kind} {}: {why}",
             object.metadata.name.as_ref().or(object.metadata.generate_name.as_ref()).map_or("", |it| it)
@@ -51,12 +73,12 @@ fn respond(request: &AdmissionRequest<DynamicObject>) -> AdmissionResponse {
 
 /// Returns the operations of a JSON patch. What was let in once is never refused or changed later, or its finalizers
 /// could not be removed.
-fn judge(path: &str, new: &Value, old: Option<&Value>) -> Result<Vec<Value>, String> {
+fn judge(path: &str, new: &Value, old: Option<&Value>, checks_nics: bool) -> Result<Vec<Value>, String> {
     let each = |list: &Value| list.as_array().cloned().unwrap_or_default().into_iter().enumerate();
     for (index, config) in each(&new["config"]).filter(|_| old.is_none_or(|old| old["config"] != new["config"])) {
         let checked = match (config["opaque"]["driver"].as_str(), &config["opaque"]["parameters"]) {
             (Some(GPU_DRIVER), parameters) => gpu_config::Config::parse(parameters).map(drop),
-            (Some(NIC_DRIVER), parameters) => nic_config::Config::parse(parameters).map(drop),
+            (Some(NIC_DRIVER), parameters) if checks_nics => nic_config::Config::parse(parameters).map(drop),
             _ => Ok(()),
         };
         checked.map_err(|why| format!("{}.config[{index}].opaque.parameters: {why}", path[1..].replace('/', ".")))?;
@@ -86,10 +108,10 @@ mod tests {
     #[test]
     fn a_bad_config_is_refused_once_and_another_drivers_never() {
         let with = |driver| json!({ "config": [{ "opaque": { "driver": driver, "parameters": { "kind": "Gpu" } } }] });
-        let error = judge("/spec/devices", &with(GPU_DRIVER), None).unwrap_err();
+        let error = judge("/spec/devices", &with(GPU_DRIVER), None, true).unwrap_err();
         assert!(error.starts_with("spec.devices.config[0].opaque.parameters: kind: unknown variant `Gpu`"), "{error}");
-        assert_eq!(judge("/spec", &with(GPU_DRIVER), Some(&with(GPU_DRIVER))), Ok(Vec::new()));
-        assert_eq!(judge("/spec", &with("other"), None), Ok(Vec::new()));
+        assert_eq!(judge("/spec", &with(GPU_DRIVER), Some(&with(GPU_DRIVER)), true), Ok(Vec::new()));
+        assert_eq!(judge("/spec", &with("other"), None, true), Ok(Vec::new()));
     }
 
     #[test]
@@ -97,7 +119,7 @@ mod tests {
         let share = json!({ "deviceClassName": SHARE_CLASS, "capacity": { "requests": { "memory": "20Gi" } } });
         let written = json!({ "requests": [{ "exactly": share }, { "firstAvailable": [{}, share] }] });
         let admitted = |new: &Value, old| {
-            let (mut object, patch) = (json!({ "spec": new }), judge("/spec", new, old).unwrap());
+            let (mut object, patch) = (json!({ "spec": new }), judge("/spec", new, old, true).unwrap());
             json_patch::patch(&mut object, &serde_json::from_value::<json_patch::Patch>(patch.into()).unwrap())
                 .unwrap();
             object["spec"].take()

@@ -1,4 +1,4 @@
-//! The webhook for pods that have a claim which none of their containers names, as DRANET allows.
+//! The webhook for pods that claim NICs which none of their containers names, as DRANET allows.
 //!
 //! Only a container that names a claim waits for its NICs, and gets their device files. So all of them are made to.
 
@@ -26,23 +26,28 @@ pub async fn review(
         Err(error) => return Json(AdmissionResponse::invalid(error).into_review()),
     };
     let spec = request.object.as_ref().and_then(|pod| pod.spec.clone()).unwrap_or_default();
-    let mut names = Vec::new();
-    for claim in unnamed(&spec) {
+    let (mut names, mut unknown) = (Vec::new(), Vec::new());
+    for claim in spec.resource_claims.iter().flatten().filter(|claim| !is_named(&spec, claim, None)) {
         let requests = requests(&client, request.namespace.as_deref().unwrap_or_default(), claim).await;
+        let fix = "if it is for NICs, name it in the containers' resources.claims, or they will not wait for those";
+        unknown.extend(requests.is_none().then(|| format!("the claim {} was not found; {fix}", claim.name)));
         for request in requests.unwrap_or_default() {
-            if is_for_nics(&client, &request).await {
+            if !is_named(&spec, claim, Some(&request.name)) && is_for_nics(&client, &request).await {
                 names.push(json!({ "name": claim.name, "request": request.name }));
             }
         }
     }
     let patch = serde_json::from_value(patch(&spec, &names).into()).expect("this is a JSON patch");
-    Json(AdmissionResponse::from(&request).with_patch(patch).unwrap_or_else(AdmissionResponse::invalid).into_review())
+    let mut response = AdmissionResponse::from(&request).with_patch(patch).unwrap_or_else(AdmissionResponse::invalid);
+    response.warnings = Some(unknown);
+    Json(response.into_review())
 }
 
-fn unnamed(spec: &PodSpec) -> impl Iterator<Item = &PodResourceClaim> {
-    let containers = || spec.containers.iter().chain(spec.init_containers.iter().flatten());
-    let named = move || containers().filter_map(|it| it.resources.as_ref()?.claims.as_ref()).flatten();
-    spec.resource_claims.iter().flatten().filter(move |claim| named().all(|it| it.name != claim.name))
+/// Whether a container names this request of the claim. `None` is for the whole.
+fn is_named(spec: &PodSpec, claim: &PodResourceClaim, request: Option<&str>) -> bool {
+    let containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
+    let mut named = containers.filter_map(|it| it.resources.as_ref()?.claims.as_ref()).flatten();
+    named.any(|it| it.name == claim.name && it.request.as_deref().filter(|it| !it.is_empty()) == request)
 }
 
 async fn requests(client: &Client, namespace: &str, claim: &PodResourceClaim) -> Option<Vec<DeviceRequest>> {
@@ -102,8 +107,12 @@ mod tests {
             "initContainers": [{ "name": "first" }],
             "resourceClaims": [{ "name": "gpus" }, { "name": "nics" }],
         });
-        let (spec, nics) = (serde_json::from_value(spec).unwrap(), json!({ "name": "nics", "request": "all" }));
-        assert_eq!(Vec::from_iter(unnamed(&spec).map(|it| &it.name)), ["nics"]);
+        let (spec, nics): (PodSpec, _) =
+            (serde_json::from_value(spec).unwrap(), json!({ "name": "nics", "request": "all" }));
+        assert_eq!(
+            Vec::from_iter(spec.resource_claims.iter().flatten().map(|it| is_named(&spec, it, None))),
+            [true, false]
+        );
         let values =
             Vec::from_iter(patch(&spec, std::slice::from_ref(&nics)).into_iter().map(|mut it| it["value"].take()));
         assert_eq!(

@@ -50,7 +50,7 @@ spec:
         - {requests: [gpu-2, nic-2], matchAttribute: berth.dev/rail}
         - {requests: [gpu-3, nic-3], matchAttribute: berth.dev/rail}
 ---
-# A whole machine needs no constraint, and so spares the scheduler a search of every order on each node that is in use.
+# A whole machine needs no constraint, which spares the scheduler a search. Each rail must have a NIC, and gives all it has.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
@@ -59,5 +59,44 @@ spec:
   spec:
     devices:
       requests:
-        - {name: nics, exactly: {deviceClassName: rdma.berth.dev, allocationMode: All}}
+        - name: rail-0
+          exactly:
+            deviceClassName: rdma.berth.dev
+            allocationMode: All
+            selectors: [{cel: {expression: "device.attributes['berth.dev'].rail == 0"}}]
+        - name: rail-1
+          exactly:
+            deviceClassName: rdma.berth.dev
+            allocationMode: All
+            selectors: [{cel: {expression: "device.attributes['berth.dev'].rail == 1"}}]
+        - name: rail-2
+          exactly:
+            deviceClassName: rdma.berth.dev
+            allocationMode: All
+            selectors: [{cel: {expression: "device.attributes['berth.dev'].rail == 2"}}]
+        - name: rail-3
+          exactly:
+            deviceClassName: rdma.berth.dev
+            allocationMode: All
+            selectors: [{cel: {expression: "device.attributes['berth.dev'].rail == 3"}}]
+        - name: rail-4
+          exactly:
+            deviceClassName: rdma.berth.dev
+            allocationMode: All
+            selectors: [{cel: {expression: "device.attributes['berth.dev'].rail == 4"}}]
+        - name: rail-5
+          exactly:
+            deviceClassName: rdma.berth.dev
+            allocationMode: All
+            selectors: [{cel: {expression: "device.attributes['berth.dev'].rail == 5"}}]
+        - name: rail-6
+          exactly:
+            deviceClassName: rdma.berth.dev
+            allocationMode: All
+            selectors: [{cel: {expression: "device.attributes['berth.dev'].rail == 6"}}]
+        - name: rail-7
+          exactly:
+            deviceClassName: rdma.berth.dev
+            allocationMode: All
+            selectors: [{cel: {expression: "device.attributes['berth.dev'].rail == 7"}}]
         - {name: gpus, exactly: {deviceClassName: gpu.nvidia.com, count: 8}}

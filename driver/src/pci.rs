@@ -41,6 +41,15 @@ impl FromStr for Address {
     }
 }
 
+impl Address {
+    /// The same for two pairs of functions that are laid out alike.
+    pub(crate) fn distance_from(self, origin: Self) -> u64 {
+        let number =
+            |it: Self| u64::from(it.domain) << 24 | u64::from(u32::from_be_bytes([0, it.bus, it.device, it.function]));
+        number(self).wrapping_sub(number(origin))
+    }
+}
+
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:04x}:{:02x}:{:02x}.{:x}", self.domain, self.bus, self.device, self.function)

@@ -81,7 +81,7 @@ pub(super) async fn release(agent: &Agent, uid: &str) -> Result<()> {
     // DHCP sets a link up.
     if !claim.prepared || claim.loans.iter().any(|loan| loan.lease.is_some()) {
         let _books = agent.books().await;
-        block_in_place(|| nic::give_back(&agent.sysfs, &claim.loans, None))?;
+        runtime::nics::give_back(agent, &claim.name, &claim.loans, None).await?;
     }
     // Without the record, a link that has yet to find its carrier would leave its slice.
     let deadline = Instant::now() + PATIENCE;

@@ -14,6 +14,8 @@ use wildmatch::WildMatch;
 
 use crate::view::Node;
 
+const AMAZON: u16 = 0x1d0f;
+
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Network {
@@ -92,7 +94,9 @@ impl Network {
 
 impl Pool {
     pub fn offers(&self, nic: &Nic) -> bool {
-        self.include.cover(nic) != Some(false) && self.exclude.cover(nic) != Some(true)
+        // A CNI keeps spare ENIs for pods to come, and nothing on the host shows that.
+        let is_eni = nic.function.vendor == AMAZON && nic.rdma.is_none();
+        self.include.cover(nic).unwrap_or(!is_eni) && self.exclude.cover(nic) != Some(true)
     }
 
     pub fn range(&self, nic: &Nic, rail: Option<u32>) -> Option<&Range> {
@@ -145,6 +149,17 @@ mod tests {
         let offered =
             ["", "include: [gpu*]", "include: [eth?]", "exclude: [mlx5_0]", "include: ['*'], exclude: ['0000:91:*']"];
         assert_eq!(offered.map(|text| pool(text).offers(&nic())), [true, true, false, false, false]);
+    }
+
+    #[test]
+    fn an_efa_is_offered_and_an_eni_only_if_it_is_included() {
+        let mut efa = nic();
+        efa.function.vendor = AMAZON;
+        let eni = Nic { rdma: None, ..efa.clone() };
+        assert_eq!(
+            [pool("").offers(&efa), pool("").offers(&eni), pool("include: [gpu*]").offers(&eni)],
+            [true, false, true]
+        );
     }
 
     #[test]

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Result;
-use berth_api::{events::Severity, report::describe};
+use berth_api::{events::Severity, names::GKE_DRANET_LABEL, report::describe};
 use berth_proto::{
     dra::{
         health::dra_resource_health_server::DraResourceHealthServer,
@@ -149,7 +149,7 @@ impl Plugin {
         self.agent.readiness.reach(Milestone::Registered(self.driver));
         if self.agent.config.network.profile != Profile::None {
             let message =
-                format!("the node has {}=true, so its NICs are left to the DRANET that GKE runs", nics::MANAGED_LABEL);
+                format!("the node has {GKE_DRANET_LABEL}=true, so its NICs are left to the DRANET that GKE runs");
             self.agent.tell_node(Severity::Normal, "NicsLeftToDranet", &message).await;
         }
     }

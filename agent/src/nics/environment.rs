@@ -14,8 +14,18 @@ pub fn mark(loan: &Loan) -> String {
     format!("BERTH_NIC_{address}={}", name.map_or("", |name| name))
 }
 
-/// What to add to `env`, which is a container's as `NAME=VALUE`.
-pub fn of(view: &View, pod_uid: &str, env: &[String]) -> Vec<(String, String)> {
+/// What to add to `env`, which is a container's as `NAME=VALUE`. It is an error if the pod lacks a NIC that is its due.
+pub fn of(view: &View, pod_uid: &str, env: &[String]) -> Result<Vec<(String, String)>, String> {
+    for claim in view.records.nic_claims.values() {
+        let is_marked = || claim.loans.iter().any(|loan| env.contains(&mark(loan)));
+        let is_lacking = if claim.pod_uid == pod_uid { !claim.is_attached() } else { is_marked() };
+        if is_lacking {
+            return Err(format!(
+                "the NICs of ResourceClaim {} are not in this pod; it starts when they are",
+                claim.name
+            ));
+        }
+    }
     let claims = view.records.nic_claims.values().filter(|claim| claim.pod_uid == pod_uid);
     let mut loans = Vec::from_iter(claims.flat_map(|claim| &claim.loans).filter(|loan| env.contains(&mark(loan))));
     let rail = |nic: &Nic| view.rail(nic.function.address);
@@ -34,18 +44,22 @@ pub fn of(view: &View, pod_uid: &str, env: &[String]) -> Vec<(String, String)> {
     ];
     let is_set = |name: &str| env.iter().any(|it| it.split('=').next() == Some(name));
     let wanted = lists.into_iter().filter(|(name, _, list)| !list.is_empty() && !is_set(name));
-    wanted.map(|(name, start, list)| (name.into(), format!("{start}{}", list.join(",")))).collect()
+    Ok(wanted.map(|(name, start, list)| (name.into(), format!("{start}{}", list.join(",")))).collect())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::view;
+    use crate::{
+        ledger::{NicClaim, Sandbox},
+        testing::view,
+    };
 
     #[test]
     fn the_lists_are_in_rail_order_of_the_containers_own_nics_and_yield_to_its_own() {
         let mut view = view();
-        let loans = &mut view.records.nic_claims.get_mut("claim-b").unwrap().loans;
+        let NicClaim { loans, sandbox, .. } = view.records.nic_claims.get_mut("claim-b").unwrap();
+        *sandbox = Some(Sandbox { id: "id".into(), netns: "/".into(), attached: Some(0) });
         for (bus, rail) in [(1, Some(5)), (2, None), (3, Some(1))] {
             let mut loan = loans[0].clone();
             loan.nic.function.address = format!("0:{bus}:0.0").parse().unwrap();
@@ -55,14 +69,18 @@ mod tests {
             loans.push(loan);
         }
         let marks = Vec::from_iter(loans.iter().map(mark));
-        let added =
-            |pod, env: &[String]| Vec::from_iter(of(&view, pod, env).iter().map(|(name, it)| format!("{name}={it}")));
+        let added = |pod, env: &[String]| {
+            Vec::from_iter(of(&view, pod, env).unwrap().iter().map(|(name, it)| format!("{name}={it}")))
+        };
         let all = ["BERTH_NICS=gpu0rdma0,net1,net2", "NCCL_IB_HCA==mlx5_0,mlx5_1", "UCX_NET_DEVICES=mlx5_0:1,mlx5_1:1"];
         assert_eq!(added("pod-b", &marks[..3]), all);
         assert_eq!(
             added("pod-b", &[marks[2].clone(), "UCX_NET_DEVICES=".into()]),
             ["BERTH_NICS=net2", "NCCL_IB_HCA==mlx5_2"]
         );
-        assert!(added("another", &marks).is_empty());
+        assert!(added("another", &[]).is_empty());
+        assert!(of(&view, "another", &marks).unwrap_err().contains("are not in this pod"));
+        view.records.nic_claims.get_mut("claim-b").unwrap().sandbox = None;
+        assert!(of(&view, "pod-b", &[]).unwrap_err().contains("are not in this pod"));
     }
 }

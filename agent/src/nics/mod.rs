@@ -8,6 +8,7 @@ pub mod ranges;
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use berth_api::names::GKE_DRANET_LABEL;
 use berth_driver::{
     nccl::Topology,
     nic::Nic,
@@ -21,21 +22,21 @@ use crate::{
     view::View,
 };
 
-/// GKE runs a DRANET of its own on the nodes that have this.
-pub const MANAGED_LABEL: &str = "cloud.google.com/gke-networking-dra-driver";
-
 /// Whether `dra.net` is Berth's on this node, once that is known.
 pub fn are_served(agent: &Agent, view: &View) -> Option<bool> {
     view.node
         .as_ref()
-        .map(|_| agent.config.network.profile != Profile::None && view.label(MANAGED_LABEL) != Some("true"))
+        .map(|_| agent.config.network.profile != Profile::None && view.label(GKE_DRANET_LABEL) != Some("true"))
 }
 
 /// Why it would be of no use to a pod. A link that the host has never set up is only unused, and is set up in the pod.
 pub fn trouble(nic: &Nic, seen_up: &BTreeSet<Address>) -> Option<String> {
-    let Some(link) = &nic.link else {
-        return nic.rdma.as_ref().filter(|it| !it.connected).map(|it| format!("{} has no port that is up", it.device));
-    };
+    // An Ethernet port is down while its link is, and an InfiniBand port does not depend on its link.
+    let is_own_port = nic.link.as_ref().is_none_or(|link| link.encapsulation == "infiniband");
+    if let Some(rdma) = nic.rdma.as_ref().filter(|rdma| is_own_port && !rdma.connected) {
+        return Some(format!("{} has no port that is up", rdma.device));
+    }
+    let link = nic.link.as_ref()?;
     let was_in_use = seen_up.contains(&nic.function.address) || !link.settings.addresses.is_empty();
     match (link.settings.up, link.carrier) {
         (true, false) => Some(format!("{} has no carrier", link.settings.name)),
@@ -61,6 +62,15 @@ pub fn rails(agent: &Agent, pool: &Pool, functions: &[Function], mut nics: Vec<C
 mod tests {
     use super::*;
     use crate::testing::nic;
+
+    #[test]
+    fn an_infiniband_port_counts_though_its_link_was_never_up() {
+        let mut nic = nic();
+        nic.rdma.as_mut().unwrap().connected = false;
+        assert_eq!(trouble(&nic, &BTreeSet::new()), None);
+        nic.link.as_mut().unwrap().encapsulation = "infiniband".into();
+        assert_eq!(trouble(&nic, &BTreeSet::new()).unwrap(), "mlx5_0 has no port that is up");
+    }
 
     #[test]
     fn a_link_that_went_down_is_withdrawn_and_one_that_was_never_up_is_not() {

@@ -69,7 +69,7 @@ impl nri::Plugin for Agent {
         self.gpu_users.saw(container);
     }
 
-    fn environment(&self, container: &nri::Container) -> Vec<(String, String)> {
+    fn admit(&self, container: &nri::Container) -> Result<Vec<(String, String)>, String> {
         environment::of(&self.view(), &container.pod_uid, &container.env)
     }
 

@@ -5,14 +5,18 @@
 //! their restart policy. The spec's hook names the sandbox, in case another takes its place while the agent is away.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
     sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
 use berth_api::{claim::consumers, events::Severity, names::NIC_DRIVER, report::describe};
-use berth_driver::nic;
+use berth_driver::{
+    nic::{self, Loan},
+    pci::Address,
+};
 use berth_proto::nri::{self, Event};
 use k8s_openapi::jiff::Timestamp;
 use tokio::{
@@ -156,7 +160,7 @@ async fn consumers_of(agent: &Agent, uid: &str, name: &str) -> Vec<String> {
 
 async fn attach(agent: &Agent, books: &mut Books, uid: &str, sandbox: &nri::Sandbox) -> Result<()> {
     let (began, netns) = (Instant::now(), sandbox.netns.clone().ok_or(nic::Error::HostNetwork)?);
-    let claim =
+    let mut claim =
         books.records().nic_claims.get(uid).filter(|claim| claim.prepared).context("it is not prepared")?.clone();
     match &claim.sandbox {
         // From here on they are the pod's to change.
@@ -166,7 +170,13 @@ async fn attach(agent: &Agent, books: &mut Books, uid: &str, sandbox: &nri::Sand
             ensure!(claim.pod_uid == sandbox.pod_uid || !claim.is_attached(), "its NICs are in another pod; {fix}");
             detach(agent, books, uid).await?;
         }
-        _ => {}
+        Some(_) => {
+            block_in_place(|| claim.loans.iter_mut().try_for_each(|it| nic::find_rdma(&agent.sysfs, &mut it.nic)))?;
+            books.update_nic_claim(uid, |it| {
+                it.loans.iter_mut().zip(&claim.loans).for_each(|(a, b)| a.nic = b.nic.clone())
+            })?;
+        }
+        None => {}
     }
     let mut record = |attached| {
         let place = Sandbox { id: sandbox.id.clone(), netns: netns.clone(), attached };
@@ -179,6 +189,18 @@ async fn attach(agent: &Agent, books: &mut Books, uid: &str, sandbox: &nri::Sand
     let lent = lent.and_then(|()| record(Some(Timestamp::now().as_second())));
     agent.metrics.count_call(NIC_DRIVER, "attach", began.elapsed(), lent.is_ok());
     lent.map(|_| tracing::info!(claim = claim.name, nics = claim.loans.len(), "NICs are in their pod"))
+}
+
+/// A NIC that is reset or plugged in again leaves its pod. No container starts there until [`follow`] has put it back.
+pub fn notice_losses(agent: &Agent, books: &mut Books, linkless: &BTreeSet<Address>) -> Result<()> {
+    let has_lost = |it: &NicClaim| it.is_attached() && it.nics().any(|nic| !linkless.contains(&nic.function.address));
+    let uids = Vec::from_iter(books.records().nic_claims.iter().filter(|it| has_lost(it.1)).map(|it| it.0.clone()));
+    uids.iter().try_for_each(|uid| withdraw(agent, books, uid))
+}
+
+fn withdraw(agent: &Agent, books: &mut Books, uid: &str) -> Result<()> {
+    books.update_nic_claim(uid, |claim| claim.sandbox.iter_mut().for_each(|place| place.attached = None))?;
+    agent.cdi.remove_nics(uid)
 }
 
 /// Writes the claim's CDI spec again, if its NICs are in a pod.
@@ -194,11 +216,21 @@ pub async fn detach(agent: &Agent, books: &mut Books, uid: &str) -> Result<()> {
         return Ok(());
     };
     let began = Instant::now();
-    books.update_nic_claim(uid, |claim| claim.sandbox = Some(Sandbox { attached: None, ..place.clone() }))?;
-    agent.cdi.remove_nics(uid)?;
-    let returned = block_in_place(|| nic::give_back(&agent.sysfs, &loans, Some(&place.netns)));
+    withdraw(agent, books, uid)?;
+    let returned = give_back(agent, &name, &loans, Some(&place.netns)).await;
     agent.metrics.count_call(NIC_DRIVER, "detach", began.elapsed(), returned.is_ok());
     returned?;
     tracing::info!(claim = name, nics = loans.len(), "NICs are back on the host");
     books.update_nic_claim(uid, |claim| claim.sandbox = None).map(drop)
+}
+
+/// A setting that the host's kernel refuses would keep the pod, and its GPUs, for ever. So it is only reported.
+pub async fn give_back(agent: &Agent, name: &str, loans: &[Loan], netns: Option<&Path>) -> Result<()> {
+    let refused = block_in_place(|| nic::give_back(&agent.sysfs, loans, netns))?;
+    if !refused.is_empty() {
+        let refused = Vec::from_iter(refused.iter().map(|error| describe(error))).join("; ");
+        let message = format!("the NICs of ResourceClaim {name} are back, but not as they were: {refused}");
+        agent.tell_node(Severity::Warning, "NicNotRestored", &message).await;
+    }
+    Ok(())
 }

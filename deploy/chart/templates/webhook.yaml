@@ -53,7 +53,7 @@ webhooks:
       - name: has-a-config
         expression: >-
           [object.spec.?spec.orValue(object.spec)].exists(spec, spec.?devices.orValue(spec).?config.orValue([])
-            .exists(it, it.?opaque.?driver.orValue("") in ["gpu.nvidia.com", "dra.net"]))
+            .exists(it, it.?opaque.?driver.orValue("") in ["gpu.nvidia.com"{{ if ne .Values.network.profile "none" }}, "dra.net"{{ end }}]))
   - name: shares.berth.dev
     admissionReviewVersions: [v1]
     sideEffects: None
@@ -87,9 +87,9 @@ webhooks:
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
     matchConditions:
-      - name: has-a-claim-that-no-container-names
+      - name: has-a-claim-that-no-container-names-whole
         expression: >-
           object.spec.?resourceClaims.orValue([]).exists(claim,
             !(object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
-              container.?resources.?claims.orValue([]).exists(it, it.name == claim.name)))
+              container.?resources.?claims.orValue([]).exists(it, it.name == claim.name && !has(it.request))))
 {{- end }}

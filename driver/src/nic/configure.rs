@@ -8,7 +8,7 @@ use netlink_packet_route::{
     address::{AddressAttribute, AddressFlags, AddressMessage, CacheInfo},
     link::{InfoData, InfoKind, InfoVrf, LinkAttribute, LinkFlags, LinkInfo, LinkMessage, Prop},
     neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
-    route::{RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteType},
+    route::{RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteType, RouteVia},
     rule::{RuleAction, RuleAttribute, RuleMessage},
 };
 use nix::libc::{RTM_NEWADDR, RTM_NEWLINK, RTM_NEWNEIGH, RTM_NEWROUTE, RTM_NEWRULE, RTM_SETLINK};
@@ -25,6 +25,8 @@ const RTM_NEWLINKPROP: u16 = 108;
 const RTM_DELLINKPROP: u16 = 109;
 /// A link's own table is this far above its index, clear of those that people and VRFs use.
 const OWN_TABLES: u32 = 10_000;
+/// Of its 20 bytes, an InfiniBand link's address has this many that are the kernel's, and change when it is made anew.
+const INFINIBAND_PREFIX: usize = 12;
 
 impl Namespace {
     /// Moves a link to `to` and renames it there, in one request. It arrives down, without addresses.
@@ -42,8 +44,10 @@ impl Namespace {
     /// Leaves it down.
     pub fn rename(&self, placed: &mut Placed, name: &str) -> Result<(), Error> {
         self.set_up(placed, false)?;
-        self.set(placed, LinkAttribute::IfName(name.into()), &format!("name, to {name},"))?;
-        (placed.link.settings.name, placed.link.settings.up) = (name.into(), false);
+        placed.link.settings.up = false;
+        let message = link(placed.index, vec![LinkAttribute::IfName(name.into())]);
+        self.change(RTM_SETLINK, 0, &message, || format!("rename {} to {name}", placed.name()))?;
+        placed.link.settings.name = name.into();
         Ok(())
     }
 
@@ -60,72 +64,76 @@ impl Namespace {
         sysctl::accept_on_vrfs(self)
     }
 
-    /// Takes nothing away from its addresses, routes, rules and neighbours: a link that has moved has none.
-    pub fn configure(&self, placed: &Placed, wanted: &Settings) -> Result<(), Error> {
-        let (mut placed, name) = (placed.clone(), &wanted.name);
-        self.shape(&mut placed, wanted)?;
-        ethtool::set(self, name, &wanted.tuning)?;
-        sysctl::set(self, name, &wanted.tuning.sysctls)?;
+    /// Returns what the kernel refused; the rest is done. Takes nothing away from its addresses, routes, rules and
+    /// neighbours: a link that has moved has none.
+    #[must_use]
+    pub fn configure(&self, placed: &Placed, wanted: &Settings) -> Vec<Error> {
+        let mut placed = placed.clone();
+        let mut steps = self.shape(&mut placed, wanted);
+        // If it could not have the name, another link may.
+        let (index, name) = (placed.index, placed.name());
+        steps.extend([ethtool::set(self, name, &wanted.tuning), sysctl::set(self, name, &wanted.tuning.sysctls)]);
         if placed.link.settings.up != wanted.up {
-            self.set_up(&placed, wanted.up)?;
+            steps.push(self.set_up(&placed, wanted.up));
         }
 
         // No route can name an address as its source while duplicates are looked for. This one is the NIC's already.
-        let index = placed.index;
         let trusted = |it: &Address| Address { flags: it.flags | AddressFlags::Nodad.bits(), ..*it };
         for it in &wanted.addresses {
-            let (first, action) = (if it.net.addr().is_ipv6() { trusted(it) } else { *it }, || {
-                format!("add the address {} to {name}", it.net)
-            });
-            self.add(RTM_NEWADDR, NLM_F_EXCL, &address(index, &first), action)?;
+            let first = if it.net.addr().is_ipv6() { trusted(it) } else { *it };
+            let action = || format!("add the address {} to {name}", it.net);
+            steps.push(self.add(RTM_NEWADDR, NLM_F_EXCL, &address(index, &first), action));
             if first != *it {
-                self.change(RTM_NEWADDR, NLM_F_REPLACE, &address(index, it), action)?;
+                steps.push(self.change(RTM_NEWADDR, NLM_F_REPLACE, &address(index, it), action));
             }
         }
         let (direct, indirect): (Vec<_>, Vec<_>) = wanted.routes.iter().partition(|it| it.gateway.is_none());
         for it in direct.into_iter().chain(indirect) {
             // Two NICs in a subnet have the same routes. IPv6 would share traffic with a default route that is there.
             let how = if it.is_default() && it.destination.addr().is_ipv6() { NLM_F_EXCL } else { NLM_F_APPEND };
-            self.add(RTM_NEWROUTE, how, &route(index, it), || {
-                format!("add the route to {} on {name}", it.destination)
-            })?;
+            let action = || format!("add the route to {} on {name}", it.destination);
+            steps.push(self.add(RTM_NEWROUTE, how, &route(index, it), action));
         }
         for it in &wanted.rules {
             let action = || format!("add a rule of priority {} for {name}", it.priority);
-            self.add(RTM_NEWRULE, NLM_F_EXCL, &rule(&placed, it), action)?;
+            steps.push(self.add(RTM_NEWRULE, NLM_F_EXCL, &rule(&placed, it), action));
         }
         for (ip, mac) in &wanted.neighbors {
             let action = || format!("add the neighbour {ip} to {name}");
-            self.add(RTM_NEWNEIGH, NLM_F_REPLACE, &neighbor(index, *ip, mac), action)?;
+            steps.push(self.add(RTM_NEWNEIGH, NLM_F_REPLACE, &neighbor(index, *ip, mac), action));
         }
-        Ok(())
+        steps.into_iter().filter_map(Result::err).collect()
     }
 
     /// The settings of the link itself.
-    fn shape(&self, placed: &mut Placed, wanted: &Settings) -> Result<(), Error> {
-        let found = placed.link.settings.clone();
-        let property = |kind, name: &String| {
-            let message = link(placed.index, vec![LinkAttribute::PropList(vec![Prop::AltIfName(name.clone())])]);
-            self.add(kind, NLM_F_EXCL, &message, || format!("change the other name {name} of {}", found.name))
-        };
-        found.other_names.difference(&wanted.other_names).try_for_each(|name| property(RTM_DELLINKPROP, name))?;
-        wanted.other_names.difference(&found.other_names).try_for_each(|name| property(RTM_NEWLINKPROP, name))?;
-        if found.name != wanted.name {
-            self.rename(placed, &wanted.name)?;
+    fn shape(&self, placed: &mut Placed, wanted: &Settings) -> Vec<Result<(), Error>> {
+        let (found, mut steps) = (placed.link.settings.clone(), Vec::new());
+        let property =
+            |name: &str| link(placed.index, vec![LinkAttribute::PropList(vec![Prop::AltIfName(name.into())])]);
+        for name in found.other_names.difference(&wanted.other_names) {
+            let action = || format!("take the name {name} from {}", wanted.name);
+            steps.push(self.change(RTM_DELLINKPROP, 0, &property(name), action));
         }
-        if found.mac != wanted.mac {
-            self.set_up(placed, false)?;
+        for name in wanted.other_names.difference(&found.other_names) {
+            let action = || format!("give {} the other name {name}", wanted.name);
+            steps.push(self.add(RTM_NEWLINKPROP, NLM_F_EXCL, &property(name), action));
+        }
+        if found.name != wanted.name {
+            steps.push(self.rename(placed, &wanted.name));
+        }
+        let mac = settable(&found.mac, &wanted.mac);
+        if found.mac != mac {
             placed.link.settings.up = false;
-            self.set(placed, LinkAttribute::Address(wanted.mac.clone()), "MAC address")?;
+            steps.extend([self.set_up(placed, false), self.set(placed, LinkAttribute::Address(mac), "MAC address")]);
         }
         if found.mtu != wanted.mtu {
-            self.set(placed, LinkAttribute::Mtu(wanted.mtu), "MTU")?;
+            steps.push(self.set(placed, LinkAttribute::Mtu(wanted.mtu), "MTU"));
         }
         if found.alias != wanted.alias {
-            self.set(placed, LinkAttribute::IfAlias(wanted.alias.clone()), "alias")?;
+            steps.push(self.set(placed, LinkAttribute::IfAlias(wanted.alias.clone()), "alias"));
         }
         if found.flags != wanted.flags {
-            self.set_flags(placed, LinkFlags::from_bits_retain(wanted.flags), FLAGS)?;
+            steps.push(self.set_flags(placed, LinkFlags::from_bits_retain(wanted.flags), FLAGS));
         }
         for (size, value) in wanted.sizes.iter().filter(|_| found.sizes != wanted.sizes) {
             let attribute = match size {
@@ -135,9 +143,9 @@ impl Namespace {
                 Size::GsoIpv4 => LinkAttribute::GsoIpv4MaxSize,
                 Size::GroIpv4 => LinkAttribute::GroIpv4MaxSize,
             };
-            self.set(placed, attribute(*value), &format!("{size:?} size"))?;
+            steps.push(self.set(placed, attribute(*value), &format!("{size:?} size")));
         }
-        Ok(())
+        steps
     }
 
     fn set(&self, placed: &Placed, attribute: LinkAttribute, what: &str) -> Result<(), Error> {
@@ -162,6 +170,14 @@ impl Namespace {
 
     fn change(&self, kind: u16, flags: u16, message: &impl Emitable, action: impl Fn() -> String) -> Result<(), Error> {
         self.route.ask(kind, flags, message).map(drop).map_err(|error| Error::Kernel(action(), error))
+    }
+}
+
+/// As much of the address `wanted` as the link that has `found` can be given.
+fn settable(found: &[u8], wanted: &[u8]) -> Vec<u8> {
+    match (found.len(), wanted.len()) {
+        (20, 20) => [&found[..INFINIBAND_PREFIX], &wanted[INFINIBAND_PREFIX..]].concat(),
+        _ => wanted.into(),
     }
 }
 
@@ -204,7 +220,10 @@ fn route(index: u32, route: &Route) -> RouteMessage {
     header.flags.set(RouteFlags::Onlink, route.onlink);
     attributes.extend([RouteAttribute::Destination(to.addr().into()), RouteAttribute::Oif(index)]);
     attributes.extend([RouteAttribute::Table(table(index, route.table)), RouteAttribute::Priority(route.metric)]);
-    attributes.extend(route.gateway.map(|ip| RouteAttribute::Gateway(ip.into())));
+    attributes.extend(route.gateway.map(|ip| match ip {
+        IpAddr::V6(ip) if to.addr().is_ipv4() => RouteAttribute::Via(RouteVia::Inet6(ip)),
+        _ => RouteAttribute::Gateway(ip.into()),
+    }));
     attributes.extend(route.source.map(|ip| RouteAttribute::PrefSource(ip.into())));
     let options = route.options.iter().map(|(kind, value)| RouteMetric::Other(DefaultNla::new(*kind, value.clone())));
     attributes.extend((!route.options.is_empty()).then(|| RouteAttribute::Metrics(options.collect())));
@@ -235,4 +254,15 @@ fn neighbor(index: u32, ip: IpAddr, mac: &[u8]) -> NeighbourMessage {
     };
     message.attributes = vec![NeighbourAttribute::Destination(ip), NeighbourAttribute::LinkLayerAddress(mac.into())];
     message
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_infiniband_link_keeps_its_queue_pair_and_prefix_and_gets_its_guid_back() {
+        assert_eq!(settable(&[1; 20], &[2; 20]), [&[1; 12][..], &[2; 8]].concat());
+        assert_eq!(settable(&[1; 6], &[2; 6]), [2; 6]);
+    }
 }

@@ -13,7 +13,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Error, Link, Nic, Settings, dhcp::Lease, ebpf, ethtool, links_of, namespace::Namespace, rdma::Devices,
+    Error, Link, Nic, Rdma, Settings, dhcp::Lease, ebpf, ethtool, links_of, namespace::Namespace, rdma::Devices,
     read::Placed, sysctl,
 };
 use crate::pci::Sysfs;
@@ -55,9 +55,7 @@ pub struct Limits {
 /// Reads what a survey leaves out, of a NIC that is on the host.
 pub fn inspect(sysfs: &Sysfs, nic: &mut Nic) -> Result<Limits, Error> {
     let host = Namespace::own()?;
-    if let Some(rdma) = &mut nic.rdma {
-        rdma.index = Devices::of(&host)?.list()?.into_iter().find(|(_, name)| *name == rdma.device).map(|it| it.0);
-    }
+    find_rdma(sysfs, nic)?;
     let links = host.bare_links()?;
     let placed = find_on_host(sysfs, nic, &links);
     let Some(Link { settings, .. }) = &mut nic.link else { return Ok(Limits::default()) };
@@ -70,6 +68,19 @@ pub fn inspect(sysfs: &Sysfs, nic: &mut Nic) -> Result<Limits, Error> {
         physical: physical.map(|placed| (placed.name().into(), placed.link.settings.mtu)),
         fixed_features: ethtool::get(&host, &settings.name, &mut settings.tuning)?,
     })
+}
+
+/// Finds its RDMA device, if that is on the host. It is another after the NIC has been bound to its driver anew.
+pub fn find_rdma(sysfs: &Sysfs, nic: &mut Nic) -> Result<(), Error> {
+    let Some((known, mut found)) = nic.rdma.as_mut().zip(Rdma::find(sysfs, &sysfs.folder(nic.function.address))) else {
+        return Ok(());
+    };
+    let all = Devices::of(&Namespace::own()?)?.list()?;
+    found.index = all.into_iter().find(|(_, name)| *name == found.device).map(|it| it.0);
+    if found.index != known.index {
+        *known = found;
+    }
+    Ok(())
 }
 
 /// Puts each NIC in the namespace at `netns`, as planned.
@@ -97,14 +108,14 @@ pub fn lend(sysfs: &Sysfs, loans: &[Loan], netns: &Path) -> Result<(), Error> {
         if let Some((name, table)) = &plan.vrf {
             pod.join_vrf(placed, name, *table)?;
         }
-        pod.configure(placed, &plan.settings)?;
+        pod.configure(placed, &plan.settings).into_iter().next().map_or(Ok(()), Err)?;
     }
     Ok(())
 }
 
 /// Makes each NIC as it was before [`lend`]. One that fails does not hold up the others, and one that has lost its
-/// driver has nothing to restore.
-pub fn give_back(sysfs: &Sysfs, loans: &[Loan], netns: Option<&Path>) -> Result<(), Error> {
+/// driver has nothing to restore. It is an error if one is not on the host. What the kernel will not set is returned.
+pub fn give_back(sysfs: &Sysfs, loans: &[Loan], netns: Option<&Path>) -> Result<Vec<Error>, Error> {
     let host = Namespace::own()?;
     // A namespace that ends returns what it has by itself: links down, bare, and under the pod's names.
     if let Some(pod) = netns.and_then(|netns| Namespace::open(netns).ok()).filter(|pod| !pod.is(&host))
@@ -112,6 +123,15 @@ pub fn give_back(sysfs: &Sysfs, loans: &[Loan], netns: Option<&Path>) -> Result<
     {
         tracing::warn!(error = &error as &dyn std::error::Error, "a NIC will return when its namespace ends");
     }
+    if restore(sysfs, loans, &host)?.is_empty() {
+        return Ok(Vec::new());
+    }
+    // The host's network manager may have been at a link in the same moment.
+    sleep(RETURN_TIME / 10);
+    restore(sysfs, loans, &host)
+}
+
+fn restore(sysfs: &Sysfs, loans: &[Loan], host: &Namespace) -> Result<Vec<Error>, Error> {
     let is_bound = |nic: &&Nic| sysfs.folder(nic.function.address).join("driver").exists();
     let nics = || loans.iter().map(|loan| &loan.nic).filter(is_bound);
     let linked = || nics().filter_map(|nic| Some((nic, &nic.link.as_ref()?.settings)));
@@ -124,7 +144,7 @@ pub fn give_back(sysfs: &Sysfs, loans: &[Loan], netns: Option<&Path>) -> Result<
     let set_aside = |(nic, settings): (&Nic, &Settings)| {
         let mut placed = find_on_host(sysfs, nic, &on_host)?.clone();
         if placed.name() != settings.name {
-            let spare = format!("berth{}", placed.index);
+            let spare = spare_name(&placed);
             host.rename(&mut placed, &spare)?;
         }
         Ok(placed)
@@ -133,16 +153,25 @@ pub fn give_back(sysfs: &Sysfs, loans: &[Loan], netns: Option<&Path>) -> Result<
     let restore = |(placed, (_, settings)): (Result<Placed, Error>, (_, &Settings))| {
         let mut settings = settings.clone();
         settings.routes.retain(|route| route.protocol != RTPROT_RA);
-        host.configure(&placed?, &settings)
+        Ok(host.configure(&placed?, &settings))
     };
     let restored = Vec::from_iter(found.into_iter().zip(linked()).map(restore));
-    restore_rdma(sysfs, nics(), &host).and(restored.into_iter().collect())
+    restore_rdma(sysfs, nics(), host)?;
+    Ok(restored.into_iter().collect::<Result<Vec<_>, Error>>()?.into_iter().flatten().collect())
 }
 
 fn recall(loans: &[Loan], pod: &Namespace, host: &Namespace) -> Result<(), Error> {
     let (rdma, in_pod) = (move_rdma(loans, pod, host), pod.bare_links()?);
-    let send = |loan: &Loan| Some(pod.send(find_in_pod(loan, &in_pod)?, host, &loan.nic.link.as_ref()?.settings.name));
+    let send = |loan: &Loan| {
+        let (placed, name) = (find_in_pod(loan, &in_pod)?, &loan.nic.link.as_ref()?.settings.name);
+        // Another link of the host may have taken its name.
+        Some(pod.send(placed, host, name).or_else(|_| pod.send(placed, host, &spare_name(placed))))
+    };
     Vec::from_iter(loans.iter().filter_map(send)).into_iter().chain([rdma]).collect()
+}
+
+fn spare_name(placed: &Placed) -> String {
+    format!("berth{}", placed.index)
 }
 
 fn move_rdma(loans: &[Loan], from: &Namespace, to: &Namespace) -> Result<(), Error> {
@@ -158,7 +187,7 @@ fn move_rdma(loans: &[Loan], from: &Namespace, to: &Namespace) -> Result<(), Err
 fn restore_rdma<'a>(sysfs: &Sysfs, nics: impl Iterator<Item = &'a Nic>, host: &Namespace) -> Result<(), Error> {
     let mut misnamed = Vec::new();
     for (address, rdma) in nics.filter_map(|nic| Some((nic.function.address, nic.rdma.as_ref()?))) {
-        let now = super::Rdma::find(sysfs, &sysfs.folder(address)).ok_or(Error::Away(address))?;
+        let now = Rdma::find(sysfs, &sysfs.folder(address)).ok_or(Error::Away(address))?;
         misnamed.extend((now.device != rdma.device).then_some((now.device, &rdma.device)));
     }
     if misnamed.is_empty() {

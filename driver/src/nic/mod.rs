@@ -17,6 +17,7 @@ mod sysctl;
 mod usage;
 
 use std::{
+    collections::BTreeSet,
     fs, io,
     net::IpAddr,
     path::{Path, PathBuf},
@@ -24,7 +25,7 @@ use std::{
 
 pub use changes::Changes;
 pub use link::*;
-pub use loan::{Limits, Loan, Plan, give_back, inspect, lend};
+pub use loan::{Limits, Loan, Plan, find_rdma, give_back, inspect, lend};
 use namespace::Namespace;
 pub use rdma::Rdma;
 use read::Placed;
@@ -67,6 +68,8 @@ pub struct Survey {
     pub free: Vec<Nic>,
     /// All that could be a GPU's, wherever they are now.
     pub candidates: Vec<Candidate>,
+    /// Those that have a driver, and no link on the host. A lent one is among them.
+    pub linkless: BTreeSet<pci::Address>,
 }
 
 /// `functions` are from [`Sysfs::functions`]. A link that carries one of `own` addresses is the host's, and `pods` is
@@ -74,7 +77,7 @@ pub struct Survey {
 pub fn survey(sysfs: &Sysfs, functions: &[Function], own: &[IpAddr], pods: &Path) -> Result<Survey, Error> {
     let links = Namespace::own()?.links()?;
     let (uplinks, in_use) = (usage::uplinks(&links, own), usage::in_use(&links, own));
-    let (mut free, mut candidates) = (Vec::new(), Vec::new());
+    let (mut free, mut candidates, mut linkless) = (Vec::new(), Vec::new(), BTreeSet::new());
     for function in functions.iter().filter(|function| function.is_nic()) {
         let folder = sysfs.folder(function.address);
         let placed = links_of(&folder, &links);
@@ -85,9 +88,11 @@ pub fn survey(sysfs: &Sysfs, functions: &[Function], own: &[IpAddr], pods: &Path
         let physical = fs::read_link(folder.join("physfn")).ok().and_then(|it| it.file_name()?.to_str()?.parse().ok());
         candidates.push(Candidate { function: function.clone(), rdma: rdma::verbs(&folder).exists(), physical });
 
+        let is_bound = folder.join("driver").exists();
+        linkless.extend((is_bound && placed.is_empty()).then_some(function.address));
         let (rdma, vfs) = (Rdma::find(sysfs, &folder), read(&folder.join("sriov_numvfs")));
         let link = match placed[..] {
-            _ if !folder.join("driver").exists() => continue,
+            _ if !is_bound => continue,
             // Whoever had it could redirect or cut off its virtual functions.
             _ if vfs.as_ref().is_some_and(|count| count != "0") => continue,
             [placed] if !in_use.contains(&placed.index) => Some(placed),
@@ -102,7 +107,7 @@ pub fn survey(sysfs: &Sysfs, functions: &[Function], own: &[IpAddr], pods: &Path
     }
     let under_pods = if free.is_empty() { Default::default() } else { usage::under_pods(pods) };
     free.retain(|(index, _)| index.is_none_or(|index| !under_pods.contains(&index)));
-    Ok(Survey { free: free.into_iter().map(|(_, nic)| nic).collect(), candidates })
+    Ok(Survey { free: free.into_iter().map(|(_, nic)| nic).collect(), candidates, linkless })
 }
 
 fn links_of<'a>(folder: &Path, links: &'a [Placed]) -> Vec<&'a Placed> {

@@ -9,10 +9,10 @@ use netlink_packet_route::{
     address::{AddressAttribute, AddressFlags, AddressMessage},
     link::{LinkAttribute, LinkExtentMask, LinkFlags, LinkInfo, LinkMessage, Prop},
     neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
-    route::{RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteProtocol, RouteType},
+    route::{RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteType, RouteVia},
     rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage},
 };
-use nix::libc::{RTM_GETADDR, RTM_GETLINK, RTM_GETNEIGH, RTM_GETROUTE, RTM_GETRULE};
+use nix::libc::{RT_TABLE_LOCAL, RTM_GETADDR, RTM_GETLINK, RTM_GETNEIGH, RTM_GETROUTE, RTM_GETRULE, RTPROT_KERNEL};
 
 use super::{
     Error,
@@ -65,7 +65,11 @@ impl Namespace {
         }
         for message in self.list(RTM_GETROUTE, &RouteMessage::default(), "routes")? {
             for (index, route) in routes(&message) {
-                links.entry(index).and_modify(|it| it.link.settings.routes.push(route));
+                if let Some(Placed { link, .. }) = links.get_mut(&index)
+                    && !is_implied(&route, &link.settings.addresses)
+                {
+                    link.settings.routes.push(route);
+                }
             }
         }
         for message in self.list(RTM_GETNEIGH, &NeighbourMessage::default(), "neighbours")? {
@@ -171,11 +175,20 @@ fn address(message: &AddressMessage) -> Option<Address> {
     (!is_made).then_some(address)
 }
 
+/// Whether the kernel makes it by itself. NetworkManager tells it not to, and makes the same in the kernel's name.
+fn is_implied(route: &Route, addresses: &[Address]) -> bool {
+    let lacks_it =
+        |it: &Address| it.flags & AddressFlags::Noprefixroute.bits() != 0 && it.net.trunc() == route.destination;
+    let is_kernels =
+        route.table == u32::from(RT_TABLE_LOCAL) || route.table == MAIN_TABLE && !addresses.iter().any(lacks_it);
+    is_kernels && route.protocol == RTPROT_KERNEL
+}
+
 /// The route once for each link that it leaves by.
 fn routes(message: &RouteMessage) -> Vec<(u32, Route)> {
     let header = &message.header;
     let anywhere = match header.address_family {
-        _ if header.kind != RouteType::Unicast || header.protocol == RouteProtocol::Kernel => return Vec::new(),
+        _ if header.kind != RouteType::Unicast => return Vec::new(),
         AddressFamily::Inet => IpNet::V4(Default::default()),
         AddressFamily::Inet6 => IpNet::V6(Default::default()),
         _ => return Vec::new(),
@@ -186,7 +199,11 @@ fn routes(message: &RouteMessage) -> Vec<(u32, Route)> {
         _ => None,
     };
     let gateway = |attributes: &[RouteAttribute]| {
-        attributes.iter().find_map(|attribute| if let RouteAttribute::Gateway(to) = attribute { ip(to) } else { None })
+        attributes.iter().find_map(|attribute| match attribute {
+            RouteAttribute::Gateway(to) => ip(to),
+            RouteAttribute::Via(RouteVia::Inet6(to)) => Some(IpAddr::V6(*to)),
+            _ => None,
+        })
     };
     let mut route = Route {
         table: header.table.into(),

@@ -9,6 +9,9 @@ use crate::pci::{Address, Function};
 
 pub type Rails = BTreeMap<Address, u32>;
 
+/// GPUs, and the NICs that are nearest to each of them.
+type Group = (Vec<Address>, Vec<Address>);
+
 /// A NIC that is not the host's uplink.
 #[derive(Clone)]
 pub struct Candidate {
@@ -32,7 +35,7 @@ pub fn assign(gpus: &[Function], candidates: &[Candidate]) -> Rails {
     let best = |nic| gpus.iter().map(|gpu| closeness(gpu, nic)).max();
 
     // GPUs with the same nearest NICs form a group, and divide those NICs in order.
-    let mut groups: Vec<(Vec<Address>, Vec<Address>)> = Vec::new();
+    let mut groups: Vec<Group> = Vec::new();
     for gpu in gpus {
         // A NIC is not lent to a distant GPU when it has a nearer one.
         let own =
@@ -48,13 +51,15 @@ pub fn assign(gpus: &[Function], candidates: &[Candidate]) -> Rails {
     }
 
     let (mut rails, mut first) = (Rails::new(), 0);
-    for (gpus, nics) in groups {
-        let count = gpus.len().min(nics.len()).max(1);
-        for members in [gpus, nics] {
-            for (position, address) in members.iter().enumerate() {
-                let rail = first + position * count / members.len();
-                rails.entry(*address).or_insert(u32::try_from(rail).unwrap_or(u32::MAX));
-            }
+    for group @ (gpus, nics) in &groups {
+        let places = places(group, &groups);
+        let count = gpus.len().min(places.len()).max(1);
+        let gpus = gpus.iter().enumerate().map(|(at, gpu)| (gpu, at * count / gpus.len()));
+        let nics = nics
+            .iter()
+            .map(|nic| (nic, places.iter().take_while(|it| *it != &Some(*nic)).count() * count / places.len()));
+        for (address, rail) in gpus.chain(nics) {
+            rails.entry(*address).or_insert(u32::try_from(first + rail).unwrap_or(u32::MAX));
         }
         first += count;
     }
@@ -63,6 +68,21 @@ pub fn assign(gpus: &[Function], candidates: &[Candidate]) -> Rails {
         rails.extend(of_its_card.map(|rail| (nic.function.address, rail)));
     }
     rails
+}
+
+/// The group's NICs, with a gap for each that most groups like it have. So one that is missing renumbers no other.
+fn places((gpus, nics): &Group, all: &[Group]) -> Vec<Option<Address>> {
+    let alike = || all.iter().filter(|other| other.0.len() == gpus.len());
+    let usual = alike().max_by_key(|it| (alike().filter(|other| other.1.len() == it.1.len()).count(), it.1.len()));
+    let mut places = Vec::from_iter(nics.iter().copied().map(Some));
+    let Some((usual_gpus, usual_nics)) = usual.filter(|it| it.1.len() > nics.len()) else { return places };
+    for (at, usual_nic) in usual_nics.iter().enumerate() {
+        let is_there = |nic: &Address| nic.distance_from(gpus[0]) == usual_nic.distance_from(usual_gpus[0]);
+        if places.len() < usual_nics.len() && !nics.iter().any(is_there) {
+            places.insert(at.min(places.len()), None);
+        }
+    }
+    places
 }
 
 /// 0 for unrelated, 1 for the same NUMA node, and more for each level of the PCI tree in common.

@@ -63,6 +63,15 @@ fn a_nic_without_its_driver_keeps_its_rail_and_so_do_the_others() {
 }
 
 #[test]
+fn a_nic_that_has_fallen_off_the_bus_renumbers_no_other() {
+    for (missing, expected) in ["123", "023", "013", "012"].into_iter().enumerate() {
+        let (gpus, mut nics) = a3_ultra();
+        nics.remove(missing);
+        assert_eq!(rails(&gpus, &nics), format!("0123 {expected}"));
+    }
+}
+
+#[test]
 fn virtual_functions_have_the_rail_of_their_card() {
     let (gpus, mut nics) = a3_ultra();
     for (address, physical) in [("0:91:0.1", "0:91:0.0"), ("0:91:0.2", "0:91:0.0"), ("0:1:0.1", "0:1:0.0")] {

@@ -84,9 +84,9 @@ pub trait Plugin {
     /// A container is being created, or was there when the plugin connected.
     fn saw(&self, _: Container) {}
 
-    /// The variables to add to a container that is being created.
-    fn environment(&self, _: &Container) -> Vec<(String, String)> {
-        Vec::new()
+    /// The variables to add to a container that is being created. An error refuses it.
+    fn admit(&self, _: &Container) -> Result<Vec<(String, String)>, String> {
+        Ok(Vec::new())
     }
 
     /// A container has exited, or was removed.
@@ -171,9 +171,10 @@ async fn answer(request: &pb::Request, plugin: &impl Plugin) -> Result<pb::Respo
         "StopPodSandbox" | "RemovePodSandbox" => (Event::Stopping, pb::PodRequest::decode(payload)?.pod),
         "CreateContainer" => {
             let container = pb::PodRequest::decode(payload)?.container.unwrap_or_default().into();
-            let env = Vec::from_iter(
-                plugin.environment(&container).into_iter().map(|(key, value)| pb::KeyValue { key, value }),
-            );
+            let env = match plugin.admit(&container) {
+                Ok(env) => Vec::from_iter(env.into_iter().map(|(key, value)| pb::KeyValue { key, value })),
+                Err(message) => return Ok(failure(Code::Unknown, message)),
+            };
             plugin.saw(container);
             let adjust = (!env.is_empty()).then_some(pb::ContainerAdjustment { env });
             return Ok(success(pb::CreateContainerResponse { adjust }.encode_to_vec()));

@@ -105,11 +105,15 @@ fn the_host_gets_its_nics_back_as_they_were_whatever_the_pod_did_to_them() {
         "ip link set gpu1rdma0 mtu 4000; ip route add 172.20.0.0/16 via 192.168.3.254 metric 7
          ip address add fd00::1/64 dev gpu1rdma0 nodad; ip route add fd01::/48 via fd00::fe src fd00::1
          ip route add default via 192.168.4.254 mtu 2000 table 44; ip rule add from 192.168.4.1 table 44 priority 444
-         ip address add 172.22.0.1/24 dev gpu6rdma0 valid_lft 9999 preferred_lft 9999 metric 9 broadcast +",
+         ip address add 172.22.0.1/24 dev gpu6rdma0 valid_lft 9999 preferred_lft 9999 metric 9 broadcast +
+         ip address add 172.23.0.1/24 dev gpu5rdma0 noprefixroute; ip route add 172.23.0.0/24 dev gpu5rdma0 proto kernel metric 100
+         ip route add 172.24.0.0/16 via 172.23.0.254; ip route add 172.25.0.0/16 via inet6 fe80::1 dev gpu5rdma0",
         "ip link set gpu1rdma0 mtu 8896; ip route del 172.20.0.0/16; ip route del fd01::/48
          ip address del fd00::1/64 dev gpu1rdma0; ip route flush table 44; ip rule del table 44
-         ip address del 172.22.0.1/24 dev gpu6rdma0",
+         ip address del 172.22.0.1/24 dev gpu6rdma0; for n in 5 4; do ip route del 172.2$n.0.0/16; done
+         ip route del 172.23.0.0/24; ip address del 172.23.0.1/24 dev gpu5rdma0",
     );
+    stage.end_pods_first();
     let before = stage.network(NODE_1);
     assert!(before.contains("172.20.0.0/16") && before.contains("src fd00::1"), "{before}");
     let administrator = json!({ "capabilities": { "add": ["NET_ADMIN"] } });

@@ -45,6 +45,9 @@ pub fn route(plan: &mut Plan, config: &Config, given: Option<Addressing>, by_sou
     if let Some(given) = given {
         readdress(settings, given);
     }
+    // A route can outlive the address by which its gateway was reached, but cannot be made again.
+    let before = settings.clone();
+    settings.routes.retain(|route| reaches(&before, route));
     let has_ipv6 = settings.global_addresses().any(|net| net.addr().is_ipv6());
     require(
         !has_ipv6 || settings.mtu >= SMALLEST_FOR_IPV6,
@@ -77,8 +80,6 @@ fn readdress(settings: &mut Settings, Addressing { addresses, routes }: Addressi
     settings.rules.retain(|rule| rule.source.is_none_or(|from| addresses.iter().any(|net| from.contains(&net.addr()))));
     settings.routes.retain(|route| route.source.iter().all(owns));
     settings.routes.extend(routes);
-    let before = settings.clone();
-    settings.routes.retain(|route| reaches(&before, route));
 }
 
 fn reaches(settings: &Settings, route: &Route) -> bool {

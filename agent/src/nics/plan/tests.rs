@@ -41,6 +41,13 @@ fn the_hosts_default_route_is_only_for_the_links_own_traffic() {
 }
 
 #[test]
+fn a_route_of_the_host_that_could_not_be_made_again_is_left_out() {
+    let mut nic = nic();
+    nic.link.as_mut().unwrap().settings.routes = vec![Route::new("fd01::/48".parse().unwrap(), "fd00::1".parse().ok())];
+    assert!(routing(&plan_for(&nic, json!({}), false).unwrap()).is_empty());
+}
+
+#[test]
 fn a_claims_rules_are_the_only_ones_and_its_addresses_drop_the_routes_that_they_cannot_use() {
     let config =
         |address| json!({ "interface": { "addresses": [address] }, "rules": [{ "source": address, "table": 7 }] });

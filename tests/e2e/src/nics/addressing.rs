@@ -26,6 +26,7 @@ fn sixteen_nics_in_one_subnet_get_addresses_from_a_range_and_each_answers_on_its
         stage.label(node, "pool", "flat");
         stage.meddle(node, &format!("{BARE}; ip link set gpu0rdma0 mtu 1500"), AS_USUAL);
     }
+    stage.end_pods_first();
     let before = stage.network(NODE_1);
     let pod = |node, name| Pod::new().on(node).claims(&["all-rdma"]).named(name);
     let status = |name| until(|| stage.nic_status(name), |all| all.len() == 8);
@@ -44,7 +45,7 @@ fn sixteen_nics_in_one_subnet_get_addresses_from_a_range_and_each_answers_on_its
     assert!(stage.in_pod("one", "ip route get 203.0.113.1").contains("dev eth0"));
     for (near, far) in one.iter().zip(&two) {
         let ([link, _, own], [_, mac, peer]) = ([0, 1, 2].map(|it| part(near, it)), [0, 1, 2].map(|it| part(far, it)));
-        let script = format!("ping -c1 -W5 -s8868 -I {own} {peer} >/dev/null; ip neighbour show {peer}");
+        let script = format!("ping -c1 -W5 -s8868 -I {own} {peer} >/dev/null; ip neigh show to {peer}");
         assert!(stage.in_pod("one", &script).starts_with(&format!("{peer} dev {link} lladdr {mac}")));
         for beyond in ["10.78.0.1", "203.0.113.1"] {
             let route = stage.in_pod("one", &format!("ip route get {beyond} from {own}"));
@@ -78,6 +79,7 @@ fn a_lease_is_renewed_while_its_pod_runs_and_released_for_the_next() {
     );
     let grants = || stage.on_node("control", "cat /run/udhcpd.log").matches("sending ACK").count();
     stage.meddle(NODE_1, BARE, AS_USUAL);
+    stage.end_pods_first();
     let before = stage.network(NODE_1);
     let other_mac = json!({ "interface": { "dhcp": true, "hardwareAddr": "02:00:00:00:00:42" } });
     stage.apply(&[

@@ -10,7 +10,10 @@ const TOLD: &str = "echo $(ls /dev/infiniband 2>/dev/null) $BERTH_NICS $NCCL_IB_
 #[test]
 fn dranets_config_works_as_written_and_is_undone() {
     let stage = Stage::new();
-    stage.on_node(NODE_1, "berth-machine nics filter gpu0rdma0; ! ping -c1 -W1 192.168.2.2");
+    stage.on_node(
+        NODE_1,
+        "berth-machine nics filter gpu0rdma0; busybox ping -c1 -W1 192.168.2.2 | grep -q '100% packet loss'",
+    );
     let before = stage.network(NODE_1);
     let config = json!({
         "interface": {
@@ -32,7 +35,7 @@ fn dranets_config_works_as_written_and_is_undone() {
         "pod",
         "ip -details link show dranet0; ip route get 10.5.0.1 from 192.168.2.50; ip -6 route; ip rule; ip neighbour
          ethtool -k dranet0; cd /proc/sys/net/ipv4/conf/dranet0; echo settings $(cat forwarding arp_ignore arp_announce)
-         ping -c1 -W5 192.168.2.2",
+         busybox ping -c1 -W5 192.168.2.2",
     );
     for words in [
         "mtu 4321",

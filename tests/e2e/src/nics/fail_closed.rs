@@ -30,6 +30,7 @@ fn adorn(stage: &Stage) -> String {
          echo 0 >/proc/sys/net/ipv4/conf/gpu3rdma0/arp_ignore; ip address del fd00::1/64 dev gpu4rdma0
          ip neighbour del 192.168.7.9 dev gpu5rdma0",
     );
+    stage.end_pods_first();
     stage.network(NODE_1)
 }
 
@@ -75,7 +76,7 @@ fn between_prepare_and_the_sandbox_the_agent_may_restart_pause_or_die() {
     for mishap in ["restart", "pause", "death"] {
         stage.on_node(NODE_1, "rm -f /run/held; touch /run/hold");
         stage.apply(&[witness().named(mishap)]);
-        until(|| stage.try_on_node(NODE_1, "ls /run/held"), Result::is_ok);
+        becomes(|| stage.try_on_node(NODE_1, "ls /run/held").is_ok(), true);
         stage.on_node(NODE_1, if mishap == "death" { "touch /run/away" } else { ":" });
         signal(&stage, if mishap == "pause" { "STOP" } else { "KILL" });
         if mishap == "restart" {
@@ -107,6 +108,24 @@ fn with_nri_off_the_pods_event_says_how_to_switch_it_on() {
     stage.on_node(NODE_2, on);
     stage.urge("pod");
     comes_to_say(|| stage.kubectl("logs pod"), "8 addresses, 16 rules");
+}
+
+#[test]
+fn a_nic_that_is_plugged_in_again_goes_back_to_its_pod_and_a_name_that_was_taken_holds_up_nothing() {
+    let stage = Stage::new();
+    let before = adorn(&stage);
+    stage.apply(&[witness().named("pod")]);
+    stage.await_running("pod");
+    let index = || stage.in_pod("pod", "ip -oneline -4 address show gpu7rdma0 || :");
+    let first = index();
+    stage.on_node("control", "ip link del m1n9");
+    until(index, |now| now.contains("192.168.9.1/24") && *now != first);
+
+    stage.on_node(NODE_1, "ip link add gpu7rdma0 type bridge");
+    stage.kubectl("delete pod/pod --timeout=60s");
+    comes_to_say(|| stage.node_events(NODE_1), "are back, but not as they were: cannot rename");
+    stage.on_node(NODE_1, "ip link del gpu7rdma0; ip link set mocknic9 name gpu7rdma0");
+    becomes(|| stage.network(NODE_1), before);
 }
 
 #[test]

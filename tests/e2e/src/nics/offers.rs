@@ -40,6 +40,7 @@ fn beside_gkes_own_dranet_the_nics_are_left_to_it() {
     comes_to_say(|| stage.node_events(NODE_1), "its NICs are left to the DRANET that GKE runs");
     let names = || Vec::from_iter(stage.slices(NODE_1, "dra.net").iter().map(|it| text(&it["metadata"]["name"])));
     becomes(|| names().len(), 0);
+    stage.apply(&[nics("theirs", &[("eth1", json!({ "profile": "one-of-gkes" }))])]);
 
     let spec = json!({ "driver": "dra.net", "nodeName": NODE_1, "pool": { "name": NODE_1, "generation": 1, "resourceSliceCount": 1 } });
     let name = format!("{NODE_1}-dra.net-x7k2p");

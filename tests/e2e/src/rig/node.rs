@@ -36,7 +36,7 @@ impl Cluster {
         let ledger = self.ledger(node);
         let nothing =
             serde_json::json!({ "mig_mode": false, "instances": [], "compute_mode": null, "time_slice": null });
-        ["accelerator_claims", "nic_claims"].iter().all(|kind| ledger[kind].to_string() == "{}")
+        ["accelerator_claims", "nic_claims"].iter().all(|kind| ledger[kind] == serde_json::json!({}))
             && ledger["accelerators"].as_object().unwrap().values().all(|record| record["borrowed"] == nothing)
     }
 

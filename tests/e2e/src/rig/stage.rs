@@ -50,6 +50,11 @@ impl Stage {
         self.undo.borrow_mut().push(Box::new(undo));
     }
 
+    /// Before what has been meddled with so far is put back, which needs the host to have its links.
+    pub fn end_pods_first(&self) {
+        self.afterwards(|cluster| drop(cluster.try_kubectl("delete pods --all --timeout=60s")));
+    }
+
     /// Does now what was left for the test's end.
     pub fn undo(&self) {
         self.undo.take().into_iter().rev().for_each(|undo| undo(self));
