@@ -195,6 +195,7 @@ fn hack_cluster(verb: &str, name: &str) -> Command {
         .args(["-c", r#"umask 077 && exec "$0" "$@""#])
         .arg(repository("hack/cluster"))
         .args([verb, "--name", name])
+        .current_dir(repository(""))
         .env("BERTH_BUILT", "1");
     command
 }
