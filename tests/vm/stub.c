@@ -82,7 +82,7 @@ static int add(struct pci_dev *function, struct net_device *link)
 	ib_set_device_ops(&stub->device, &operations);
 	if (link)
 		ib_device_set_netdev(&stub->device, link, 1);
-	return ib_register_device(&stub->device, "stub%d", NULL);
+	return ib_register_device(&stub->device, "found%d", NULL);
 }
 
 // A device that holds a link must let go of it, or the link's driver could never be unbound.

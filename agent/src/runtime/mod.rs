@@ -3,7 +3,7 @@
 pub mod gpus;
 pub mod nics;
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use berth_api::report::describe;
@@ -37,15 +37,19 @@ pub const NRI_OFF: &str = "a NIC cannot be given to a pod while NRI is off in th
 
 pub async fn follow(agent: Arc<Agent>) -> Result<()> {
     let socket = &agent.arguments.nri_socket;
-    let mut lost = Instant::now();
+    let (mut lost, mut doubts) = (Instant::now(), BTreeMap::new());
     loop {
         match UnixStream::connect(socket).await {
             Ok(stream) => {
                 agent.report("NriUnavailable", None).await;
-                let ended = nri::run(stream, "berth", &*agent).await;
+                let ended = tokio::select! {
+                    ended = nri::run(stream, "berth", &*agent) => Some(ended),
+                    () = nics::may_have_missed_one(&agent, &mut doubts) => None,
+                };
                 lost = Instant::now();
                 agent.gpu_users.forget();
                 agent.edit_view(|view| view.nri = false);
+                let Some(ended) = ended else { continue };
                 tracing::warn!(error = ended.err().map(|error| describe(&error)), "lost the runtime; reconnecting");
             }
             Err(error) if lost.elapsed() > RESTART_TIME && !agent.view().nics().is_empty() => {

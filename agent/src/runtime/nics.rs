@@ -35,6 +35,8 @@ use crate::{
 /// The runtime gives a plugin two seconds in all.
 const LOOKUP_TIME: Duration = Duration::from_millis(800);
 const RETRY: Duration = Duration::from_secs(3);
+/// After each, in turn, the runtime is asked again for its sandboxes.
+const DOUBTS: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(30)];
 
 /// Those that have started and not stopped, by their pods' UIDs.
 #[derive(Default)]
@@ -136,6 +138,25 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
             () = sleep(RETRY) => {}
         }
     }
+}
+
+/// A sandbox that is starting just as the plugin connects is neither announced nor listed. So this returns, for the caller
+/// to connect again, if a claim that waited for one then still does. `doubts` counts the times for each claim.
+pub(super) async fn may_have_missed_one(agent: &Agent, doubts: &mut BTreeMap<String, usize>) {
+    let waits = |uid: &String| {
+        let claim = agent.view().records.nic_claims.get(uid).cloned();
+        claim.is_some_and(|it| it.prepared && !it.is_attached() && agent.sandboxes.of(&it.pod_uid).is_none())
+    };
+    let view = agent.view();
+    *doubts = view.records.nic_claims.keys().map(|uid| (uid.clone(), doubts.get(uid).copied().unwrap_or(0))).collect();
+    for (round, pause) in DOUBTS.into_iter().enumerate() {
+        sleep(pause).await;
+        let doubted = doubts.iter_mut().filter(|(uid, count)| **count <= round && waits(uid));
+        if doubted.map(|(_, count)| *count += 1).count() > 0 {
+            return;
+        }
+    }
+    std::future::pending().await
 }
 
 async fn settle(agent: &Agent, uid: &str, claim: &NicClaim) -> Result<()> {

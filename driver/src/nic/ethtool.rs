@@ -47,8 +47,9 @@ pub(super) fn get(namespace: &Namespace, name: &str, tuning: &mut Tuning) -> Res
 pub(super) fn set(namespace: &Namespace, name: &str, tuning: &Tuning) -> Result<(), Error> {
     let link = Link { namespace, name };
     // A private flag can decide which features there are.
-    let set = link.set_private_flags(&tuning.private_flags).and_then(|()| link.set_features(&tuning.features));
-    set.map_err(|error| Error::Kernel(format!("set the offloads of {name}"), error))
+    let failed = |field| move |error| Error::Kernel(format!("set the ethtool.{field} of {name}"), error);
+    let flags = link.set_private_flags(&tuning.private_flags).map_err(failed("privateFlags"));
+    flags.and(link.set_features(&tuning.features).map_err(failed("features")))
 }
 
 impl Link<'_> {

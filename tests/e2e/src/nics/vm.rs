@@ -70,13 +70,21 @@ fn a_real_kernels_nics_are_paired_lent_and_given_back_in_both_rdma_modes() {
     let pod = |name, claim| {
         Pod::new().on(NODE).claims(&[claim]).container("securityContext", administrator.clone()).named(name)
     };
-    let in_vrf =
-        json!({ "interface": { "vrf": { "name": "red" } }, "ethtool": { "privateFlags": { "s0ix-enabled": true } } });
+    let in_vrf = json!({ "interface": { "vrf": { "name": "red" } }, "ethtool": { "features": { "gro": false } } });
+    // The driver lists this flag, and refuses it for this card.
+    let refused = json!({ "ethtool": { "privateFlags": { "s0ix-enabled": true } } });
     cluster.apply(&[
         template("all", json!({ "deviceClassName": "rdma.berth.dev", "allocationMode": "All" })),
         nics("two", &[("rdma0", Value::Null), ("rdma1", in_vrf)]),
+        nics("refused", &[("rdma1", refused)]),
     ]);
     let beside = |script: &str| guest(&format!("ip netns exec $(ls /var/run/netns) bash -ec '{script}'"));
+
+    cluster.apply(&[pod("refused", "refused")]);
+    // It is the claim's Event where the runtime did not wait for the agent.
+    comes_to_say(|| cluster.kubectl("get events"), "cannot set the ethtool.privateFlags of rdma1");
+    cluster.kubectl("delete pod/refused");
+    becomes(state, before.as_str());
 
     // Shared mode. The link that the host never set up gets its address from the emulator's DHCP server.
     cluster.apply(&[pod("shared", "two")]);
@@ -87,14 +95,13 @@ fn a_real_kernels_nics_are_paired_lent_and_given_back_in_both_rdma_modes() {
     );
     assert!(seen.starts_with("rdma_cm uverbs0 uverbs1 =stub0,stub1\n"), "{seen}");
     let seen = beside(
-        "ip link show rdma1; ip route show vrf red; ethtool --show-priv-flags rdma1; cat /sys/class/infiniband/stub0/ports/1/gids/1",
+        "ip link show rdma1; ip route show vrf red; ethtool -k rdma1; cat /sys/class/infiniband/stub0/ports/1/gids/1",
     );
-    for words in ["master red", "default via 192.168.51.2", "s0ix-enabled: on", "ffff:c0a8:320f"] {
+    for words in ["master red", "default via 192.168.51.2", "generic-receive-offload: off", "ffff:c0a8:320f"] {
         assert!(seen.contains(words), "{words} is not in:\n{seen}");
     }
     cluster.kubectl("delete pod/shared");
     becomes(state, before.as_str());
-    assert!(guest("ethtool --show-priv-flags rdma1").contains("s0ix-enabled: off"));
 
     // Exclusive mode. The pod swaps its links' names, and renames an RDMA device.
     until(|| try_in_guest(&cluster, "rdma system set netns exclusive"), String::is_empty);
