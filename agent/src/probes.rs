@@ -32,6 +32,10 @@ impl Readiness {
     pub fn reach(&self, milestone: Milestone) {
         self.0.send_if_modified(|ahead| ahead.remove(&milestone));
     }
+
+    pub async fn reached(&self, milestone: Milestone) {
+        let _ = self.0.subscribe().wait_for(|ahead| !ahead.contains(&milestone)).await;
+    }
 }
 
 pub async fn serve(agent: Arc<Agent>) -> Result<()> {

@@ -2,7 +2,7 @@
 //!
 //! The slices are watched, because the kubelet deletes them whenever it starts.
 
-use std::{collections::BTreeSet, pin::pin, sync::Arc};
+use std::{collections::BTreeSet, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use berth_api::{
@@ -19,7 +19,7 @@ use kube::{
     api::{DeleteParams, PostParams},
     runtime::{WatchStreamExt, reflector, watcher},
 };
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::{
     Changes, RETRY, accelerators, nics,
@@ -31,6 +31,10 @@ use crate::{
     probes::Milestone,
     view::{Driver, Node, View},
 };
+
+/// How long a node's first slices wait for the kubelet to register their driver, which it does within a second. A pod
+/// that reaches the kubelet before that is not tried again for a minute. Its way there takes the rest of the second.
+const REGISTRATION: Duration = Duration::from_millis(750);
 
 fn selector(agent: &Agent, driver: Driver) -> String {
     format!("spec.nodeName={},spec.driver={}", agent.arguments.node_name, driver.name())
@@ -44,6 +48,7 @@ pub async fn keep(agent: Arc<Agent>, driver: Driver) -> Result<()> {
     let (mut changes, mut listed) = (Changes::of(agent.views()), false);
     // The watch shows a write slice by slice. Judged halfway, the pool would look wrong, and be written again.
     let (mut awaited, mut pause) = (None::<BTreeSet<Option<String>>>, None);
+    let overdue = Instant::now() + REGISTRATION;
     loop {
         tokio::select! {
             event = events.next() => match event.context("the watch of ResourceSlices ended")? {
@@ -75,6 +80,9 @@ pub async fn keep(agent: Arc<Agent>, driver: Driver) -> Result<()> {
             agent.readiness.reach(Milestone::Published(driver));
             continue;
         };
+        if stored.is_empty() {
+            let _ = timeout_at(overdue, agent.readiness.reached(Milestone::Registered(driver))).await;
+        }
         match patiently(write(&agent, &api, slices, &stored)).await {
             Ok(versions) => awaited = Some(versions),
             // The watch has yet to show another's write.
