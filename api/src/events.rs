@@ -21,6 +21,7 @@ pub enum Severity {
     Warning,
 }
 
+#[derive(Clone)]
 pub struct Recorder {
     pub client: Client,
     /// The program's name.
@@ -28,6 +29,13 @@ pub struct Recorder {
 }
 
 impl Recorder {
+    /// For an Event that nothing depends on.
+    pub async fn tell(&self, about: ObjectReference, severity: Severity, reason: &str, note: &str) {
+        if let Err(error) = self.record(about, severity, reason, note).await {
+            tracing::debug!(%error, reason, "the Event was not recorded");
+        }
+    }
+
     /// The same words about the same object are counted in one Event.
     pub async fn record(
         &self,

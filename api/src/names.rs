@@ -26,6 +26,11 @@ pub const REQUESTS_ANNOTATION: &str = "berth.dev/requested-layouts";
 pub const KUEUE_PREFIX: &str = "kueue.x-k8s.io/";
 pub const QUEUE_NAME_LABEL: &str = "kueue.x-k8s.io/queue-name";
 pub const JOB_UID_LABEL: &str = "kueue.x-k8s.io/job-uid";
+pub const GATED_BY_ANNOTATION: &str = "kueue.x-k8s.io/admission-gated-by";
+/// On a Workload: the namespace and the name of the one that it grows from.
+pub const REPLACES_ANNOTATION: &str = "kueue.x-k8s.io/workload-slice-replacement-for";
+/// On a Workload, in Unix microseconds. Kubernetes' own timestamps cannot order what is made within one second.
+pub const SUBMITTED_ANNOTATION: &str = "berth.dev/submitted";
 pub const IN_USE_FINALIZER: &str = "kueue.x-k8s.io/resource-in-use";
 
 pub const MAX_LABEL_VALUE: usize = 63;

@@ -100,8 +100,20 @@ pub fn format(resource: &str, millis: u128) -> String {
 }
 
 /// A quantity field of a custom resource: an integer or a string.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Quantity(pub resource::Quantity);
+
+impl From<String> for Quantity {
+    fn from(text: String) -> Self {
+        Self(resource::Quantity(text))
+    }
+}
+
+impl Default for Quantity {
+    fn default() -> Self {
+        Self::new("", 0)
+    }
+}
 
 impl Quantity {
     pub fn new(resource: &str, millis: u128) -> Self {
@@ -110,6 +122,17 @@ impl Quantity {
 
     pub fn as_str(&self) -> &str {
         &self.0.0
+    }
+
+    /// For weights and factors, which may be negative, or finer than a thousandth.
+    pub fn approximate(&self) -> Result<f64, Error> {
+        let text = self.as_str();
+        let (number, suffix) =
+            text.split_at(text.rfind(|it: char| it.is_ascii_digit() || it == '.').map_or(0, |at| at + 1));
+        let (kibi, exponent) = scale(suffix).ok_or(Error::Malformed)?;
+        let number: f64 = if exponent == 0 { number.parse() } else { format!("{number}e{exponent}").parse() }
+            .map_err(|_| Error::Malformed)?;
+        Some((0..kibi).fold(number, |it, _| it * 1024.0)).filter(|it| it.is_finite()).ok_or(Error::TooLarge)
     }
 }
 

@@ -9,7 +9,10 @@ use berth_api::{
     names::{GKE_DRANET_LABEL, GPU_DRIVER, NIC_DRIVER, SHARE_CLASS},
     nic_config, quantity,
 };
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::{
+    core::v1::Node,
+    resource::v1::{DeviceRequest, DeviceSubRequest},
+};
 use kube::{
     Api, Client,
     api::ListParams,
@@ -24,6 +27,25 @@ use serde_json::{Value, json};
 pub fn at_least(bytes: u64) -> String {
     let amount = quantity::format_bytes(bytes);
     format!("device.capacity['{GPU_DRIVER}'].memory.compareTo(quantity('{amount}')) >= 0")
+}
+
+/// The bytes that [`at_least`] was given.
+pub fn memory_in(selector: &str) -> Option<u64> {
+    quantity::bytes(selector.rsplit('\'').nth(1)?).ok().filter(|bytes| at_least(*bytes) == selector)
+}
+
+/// Admin access takes nothing.
+pub fn alternatives(request: &DeviceRequest) -> impl Iterator<Item = DeviceSubRequest> {
+    let exact =
+        request.exactly.clone().filter(|exact| exact.admin_access != Some(true)).map(|exact| DeviceSubRequest {
+            device_class_name: exact.device_class_name,
+            selectors: exact.selectors,
+            allocation_mode: exact.allocation_mode,
+            count: exact.count,
+            capacity: exact.capacity,
+            ..DeviceSubRequest::default()
+        });
+    exact.into_iter().chain(request.first_available.clone().into_iter().flatten())
 }
 
 pub async fn review(

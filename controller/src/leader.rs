@@ -35,9 +35,12 @@ impl Election {
         Self { leases: Api::namespaced(client.clone(), namespace), identity, observed: None }
     }
 
-    /// Waits for the Lease, and runs `work` while it holds it. The caller must exit on the error.
-    pub async fn lead(&mut self, work: impl Future<Output = ()>) -> anyhow::Error {
-        let mut renewed = self.hold().await;
+    /// Runs `meanwhile` until it has the Lease, and `work` while it holds it. The caller must exit on the error.
+    pub async fn lead(&mut self, meanwhile: impl Future<Output = ()>, work: impl Future<Output = ()>) -> anyhow::Error {
+        let mut renewed = tokio::select! {
+            renewed = self.hold() => renewed,
+            () = meanwhile => return anyhow!("the replica's work stopped"),
+        };
         tracing::info!(identity = self.identity, "leading");
         let keep = async {
             loop {

@@ -2,27 +2,39 @@
 
 mod certificate;
 mod claims;
+mod clock;
+mod config;
+mod conversion;
 mod digest;
+mod flavors;
 mod jobs;
 mod layouts;
 mod leader;
 mod pods;
+mod provisioning;
 mod queueing;
+mod rival;
 mod selector;
 mod server;
+mod validation;
+mod visibility;
 mod watch;
 mod work_queue;
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use clap::{Parser, Subcommand};
+use futures::future::{self, OptionFuture};
 use kube::{
     Client, Config,
     config::{KubeConfigOptions, Kubeconfig},
 };
 use leader::Election;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    task::JoinSet,
+};
 
 /// Queues jobs, admits them in order within quota, and has idle GPUs laid out for the pods that wait. RUST_LOG sets what it logs.
 #[derive(Parser)]
@@ -33,6 +45,15 @@ struct Arguments {
     /// Defaults to $KUBECONFIG, then ~/.kube/config, then the pod's service account.
     #[arg(long)]
     kubeconfig: Option<PathBuf>,
+    /// Kueue's Configuration, in v1beta2 or v1beta1.
+    #[arg(long)]
+    config: Option<PathBuf>,
+    /// Leaves jobs and the queue kinds alone.
+    #[arg(long)]
+    no_queue: bool,
+    /// Serves /metrics.
+    #[arg(long)]
+    metrics_address: Option<SocketAddr>,
     /// Where the chart is installed. Turns on leader election, the webhook and the health endpoints.
     #[arg(long, requires = "identity")]
     namespace: Option<String>,
@@ -41,6 +62,9 @@ struct Arguments {
     identity: Option<String>,
     #[arg(long, default_value = "0.0.0.0:9443")]
     webhook_address: SocketAddr,
+    /// Serves the pending workloads to the API server.
+    #[arg(long, default_value = "0.0.0.0:8082")]
+    visibility_address: SocketAddr,
     /// Serves /healthz and /readyz.
     #[arg(long, default_value = "0.0.0.0:8081")]
     health_address: SocketAddr,
@@ -52,39 +76,74 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Prints the CustomResourceDefinitions.
-    Crds,
+    Crds {
+        /// As the chart has them: with v1beta1 of every kind, for which the chart adds the conversion webhook.
+        #[arg(long, hide = true)]
+        converted: bool,
+    },
 }
 
 #[tokio::main]
 async fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    if let Some(Command::Crds) = arguments.command {
-        return Ok(std::io::Write::write_all(&mut std::io::stdout(), crds()?.as_bytes())?);
+    if let Some(Command::Crds { converted }) = arguments.command {
+        return Ok(std::io::Write::write_all(&mut std::io::stdout(), crds(converted)?.as_bytes())?);
     }
     berth_api::logging::start("info");
 
+    let config = Arc::new(config::Config::load(arguments.config.as_deref())?);
+    if !config.unhonoured.is_empty() {
+        tracing::warn!("Berth does not act on these settings: {}", config.unhonoured.join(", "));
+    }
     let client = connect(arguments.kubeconfig).await?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let stop = async {
         tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () }
     };
-    let work = async {
-        tokio::join!(queueing::run(client.clone()), jobs::run(client.clone()), layouts::run(client.clone()));
+    let (desk, has_queue) = (Arc::new(queueing::Desk::default()), !arguments.no_queue);
+    let queue = async || {
+        let checked = work_queue::WorkQueue::new(Duration::ZERO);
+        let decide = queueing::run(&client, &config, &desk, Some(&checked));
+        tokio::join!(decide, provisioning::run(&client, &checked), jobs::run(client.clone()));
     };
+    let work = async {
+        let queue = OptionFuture::from(has_queue.then(|| rival::unless_active(&client, &config.kueues_lease, queue)));
+        tokio::join!(queue, layouts::run(client.clone()));
+    };
+    let follow = async {
+        OptionFuture::from(has_queue.then(|| queueing::run(&client, &config, &desk, None))).await;
+        future::pending().await
+    };
+    // Tasks of their own, so that a busy leader still answers the API server.
+    let mut servers = JoinSet::new();
+    if let Some(address) = arguments.metrics_address.filter(|_| has_queue) {
+        servers.spawn(server::serve_metrics(address, desk.clone()));
+    }
+    let failure =
+        |result: Result<Result<()>, _>| result.unwrap_or(Ok(())).err().unwrap_or_else(|| anyhow!("a server stopped"));
 
     let Some((namespace, identity)) = arguments.namespace.zip(arguments.identity) else {
-        tokio::select! { () = work => (), () = stop => () }
-        return Ok(());
+        return tokio::select! {
+            () = work => Ok(()),
+            Some(result) = servers.join_next() => Err(failure(result)),
+            () = stop => Ok(()),
+        };
     };
     let lifetime = Duration::from_secs(arguments.certificate_lifetime_seconds.into());
     let certificates = certificate::Keeper::new(&client, &namespace, lifetime);
-    // A task of its own, so that a busy leader still answers the API server.
-    let mut servers =
-        tokio::spawn(server::run(arguments.webhook_address, arguments.health_address, certificates, client.clone()));
+    let (webhook, visibility, health) =
+        (arguments.webhook_address, arguments.visibility_address, arguments.health_address);
+    servers.spawn(server::run(
+        server::Addresses { webhook, visibility, health },
+        certificates,
+        client.clone(),
+        desk.clone(),
+    ));
     let mut election = Election::new(&client, &namespace, identity);
     tokio::select! {
-        error = election.lead(work) => return Err(error),
-        result = &mut servers => return Err(result?.err().unwrap_or_else(|| anyhow!("the servers stopped"))),
+        // What a follower has seen may lack the last leader's last writes, so a new leader reads everything again.
+        error = election.lead(follow, work) => return Err(error),
+        Some(result) = servers.join_next() => return Err(failure(result)),
         () = stop => {}
     }
     election.resign().await;
@@ -102,16 +161,16 @@ async fn connect(kubeconfig: Option<PathBuf>) -> Result<Client> {
     Ok(Client::try_from(config)?)
 }
 
-fn crds() -> Result<String> {
+fn crds(converted: bool) -> Result<String> {
     let document = |crd| Ok(format!("---\n{}", serde_saphyr::to_string(crd)?));
-    berth_api::kueue::crds().iter().map(document).collect()
+    berth_api::kueue::crds(converted).iter().map(document).collect()
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn the_charts_crds_are_the_generated_ones() {
-        let fix = "run `cargo run --bin berth-controller crds >deploy/chart/files/crds.yaml`";
-        assert!(super::crds().unwrap() == include_str!("../../deploy/chart/files/crds.yaml"), "{fix}");
+        let fix = "run `cargo run --bin berth-controller -- crds --converted >deploy/chart/files/crds.yaml`";
+        assert!(super::crds(true).unwrap() == include_str!("../../deploy/chart/files/crds.yaml"), "{fix}");
     }
 }

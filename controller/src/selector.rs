@@ -5,7 +5,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
-use k8s_openapi::api::resource::v1::{Device, DeviceAttribute};
+use k8s_openapi::api::resource::v1::{Device, DeviceAttribute, DeviceSelector};
 use kube_cel::{
     KubeCelExt,
     cel::{Context, IdedExpr as Program, Value, parser::Parser},
@@ -14,6 +14,12 @@ use kube_cel::{
 /// The parser recurses, and a thread's stack is small. No selector that people write comes near.
 const MAX_NESTING: usize = 24;
 const MAX_OPERATORS: usize = 256;
+/// For a thread that compiles or evaluates.
+pub const STACK: usize = 64 << 20;
+
+pub fn expressions(selectors: &Option<Vec<DeviceSelector>>) -> impl Iterator<Item = String> {
+    selectors.iter().flatten().filter_map(|selector| Some(selector.cel.as_ref()?.expression.clone()))
+}
 
 pub struct Selector {
     program: Program,

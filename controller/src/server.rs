@@ -2,57 +2,113 @@
 
 use std::{
     net::{SocketAddr, TcpListener},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
 use axum::{
     Router,
     extract::DefaultBodyLimit,
-    http::StatusCode,
+    http::{StatusCode, header::CONTENT_TYPE},
     routing::{get, post},
 };
 use axum_server::tls_rustls::RustlsConfig;
+use berth_api::report::describe;
+use futures::{StreamExt, stream::FuturesUnordered};
 use kube::Client;
+use rustls::server::{WebPkiClientVerifier, danger::ClientCertVerifier};
+use tokio::{sync::watch, time::timeout};
 
-use crate::{certificate::Keeper, claims, jobs, pods};
+use crate::{
+    certificate::{Identity, Keeper},
+    claims, conversion, jobs, pods,
+    queueing::Desk,
+    validation, visibility,
+};
 
 /// A review holds an object twice, and the API server takes objects of up to 3 MiB.
 const MAX_REVIEW: usize = 7 << 20;
+/// The API server converts a whole list at once.
+const MAX_CONVERSION: usize = 256 << 20;
+/// Between looks at whom the API server trusts.
+const FRONT_INTERVAL: Duration = Duration::from_secs(60);
+
+pub struct Addresses {
+    pub webhook: SocketAddr,
+    pub visibility: SocketAddr,
+    pub health: SocketAddr,
+}
 
 /// The replica is ready once it has a certificate that the API server trusts.
-pub async fn run(webhook: SocketAddr, health: SocketAddr, mut certificates: Keeper, client: Client) -> Result<()> {
-    let (webhook, health) = (listen(webhook)?, listen(health)?);
-    let ready = Arc::new(AtomicBool::new(false));
-    let is_ready = ready.clone();
-    let readiness = async move || match is_ready.load(Ordering::Relaxed) {
+pub async fn run(addresses: Addresses, mut certificates: Keeper, client: Client, desk: Arc<Desk>) -> Result<()> {
+    let [webhook, visible, health] =
+        [listen(addresses.webhook)?, listen(addresses.visibility)?, listen(addresses.health)?];
+    let (sender, identity) = watch::channel(None::<Identity>);
+    let is_ready = identity.clone();
+    let readiness = async move || match is_ready.borrow().is_some() {
         true => (StatusCode::OK, "ok\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "the webhook has no certificate yet\n"),
     };
     let probes = Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(readiness));
-
-    let webhooks = async {
-        let tls = RustlsConfig::from_config(certificates.next().await);
-        let routes = Router::new()
-            .route("/mutate-batch-v1-job", post(jobs::review))
-            .route("/mutate-resource-v1", post(claims::review))
-            .route("/mutate-v1-pod", post(pods::review))
-            .with_state(client)
-            .layer(DefaultBodyLimit::max(MAX_REVIEW));
-        let server = axum_server::from_tcp_rustls(webhook, tls.clone())?.serve(routes.into_make_service());
-        ready.store(true, Ordering::Relaxed);
-        let renewals = async {
-            loop {
-                tls.reload_from_config(certificates.next().await);
-            }
-        };
-        tokio::select! { result = server => result, result = renewals => result }
+    let webhooks = Router::new()
+        .route("/mutate-batch-v1-job", post(jobs::review))
+        .route("/mutate-kueue-v1beta2", post(validation::review))
+        .route("/mutate-resource-v1", post(claims::review))
+        .route("/mutate-v1-pod", post(pods::review))
+        .with_state(client.clone())
+        .layer(DefaultBodyLimit::max(MAX_REVIEW))
+        .route("/convert", post(conversion::review).layer(DefaultBodyLimit::max(MAX_CONVERSION)));
+    let renew = async {
+        loop {
+            sender.send_replace(Some(certificates.next().await));
+        }
     };
-    tokio::try_join!(webhooks, axum_server::from_tcp(health)?.serve(probes.into_make_service()))?;
-    Ok(())
+    let anyone = async || Ok(WebPkiClientVerifier::no_client_auth());
+    tokio::select! {
+        result = renew => result,
+        result = serve_tls(webhook, webhooks, identity.clone(), anyone) => result,
+        result = serve_tls(visible, visibility::routes(client.clone(), desk), identity, async || visibility::verifier(&client).await) => result,
+        result = axum_server::from_tcp(health)?.serve(probes.into_make_service()) => Ok(result?),
+    }
+}
+
+pub async fn serve_metrics(address: SocketAddr, desk: Arc<Desk>) -> Result<()> {
+    let metrics = async move || {
+        let text = desk.ask(|model| model.metrics()).await.ok_or(StatusCode::SERVICE_UNAVAILABLE);
+        text.map(|text| ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
+    };
+    Ok(axum_server::from_tcp(listen(address)?)?
+        .serve(Router::new().route("/metrics", get(metrics)).into_make_service())
+        .await?)
+}
+
+async fn serve_tls<F: Future<Output = Result<Arc<dyn ClientCertVerifier>>>>(
+    listener: TcpListener,
+    routes: Router,
+    mut identity: watch::Receiver<Option<Identity>>,
+    clients: impl Fn() -> F,
+) -> Result<()> {
+    let (mut serving, mut servers) = (None::<RustlsConfig>, FuturesUnordered::new());
+    loop {
+        let own = identity.wait_for(Option::is_some).await?.clone().context("there is one")?;
+        match (clients().await.and_then(|clients| own.server_config(clients)), &serving) {
+            (Ok(config), Some(tls)) => tls.reload_from_config(config.into()),
+            (Ok(config), None) => {
+                let tls = serving.insert(RustlsConfig::from_config(config.into())).clone();
+                servers.push(
+                    axum_server::from_tcp_rustls(listener.try_clone()?, tls)?.serve(routes.clone().into_make_service()),
+                );
+            }
+            (Err(error), _) => {
+                tracing::warn!(error = describe(&*error), address = ?listener.local_addr(), "cannot tell whom to let in")
+            }
+        }
+        tokio::select! {
+            Some(result) = servers.next() => return Ok(result?),
+            _ = timeout(if serving.is_some() { FRONT_INTERVAL } else { FRONT_INTERVAL / 12 }, identity.changed()) => {}
+        }
+    }
 }
 
 fn listen(address: SocketAddr) -> Result<TcpListener> {

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeSet, fmt::Debug, mem};
 
-use berth_api::report::describe;
+use berth_api::{
+    events::{Recorder, Severity},
+    report::describe,
+};
 use berth_planner::Key;
 use futures::{
     Stream, StreamExt,
@@ -35,8 +38,17 @@ pub fn watch<K>(client: &Client, config: Config) -> impl Stream<Item = Change<K>
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
-    let mut tracker = Tracker::default();
+    let (mut tracker, recorder) =
+        (Tracker::default(), Recorder { client: client.clone(), reporter: "berth-controller" });
     watcher(Api::<DeserializeGuard<K>>::all(client.clone()), config).default_backoff().flat_map(move |event| {
+        if let Ok(Event::Apply(object) | Event::InitApply(object)) = &event
+            && let Err(invalid) = &object.0
+        {
+            let (recorder, about) = (recorder.clone(), object.object_ref(&()));
+            let note = format!("Berth cannot read it, and acts on what it last read: {}", invalid.error);
+            tracing::error!(kind = %K::kind(&()), key = %key(object.meta()), "{note}");
+            tokio::spawn(async move { recorder.tell(about, Severity::Warning, "Unreadable", &note).await });
+        }
         let event =
             event.inspect_err(|error| tracing::warn!(kind = %K::kind(&()), error = describe(error), "watch failed"));
         stream::iter(event.map(|event| tracker.changes(event)).unwrap_or_default())
@@ -81,11 +93,8 @@ impl Tracker {
                 let key = key(object.meta());
                 self.unseen.remove(&key);
                 self.known.insert(key.clone());
-                // What was last known of it stands, for it may hold quota.
-                let report = |invalid: &kube::core::error_boundary::InvalidObject| {
-                    tracing::error!(kind = %K::kind(&()), %key, error = invalid.error, "cannot decode the object");
-                };
-                Vec::from_iter(object.0.inspect_err(report).ok().map(|object| Change::Object(key, Some(object))))
+                // What was last known of one that cannot be decoded stands, for it may hold quota.
+                Vec::from_iter(object.0.ok().map(|object| Change::Object(key, Some(object))))
             }
             Event::Delete(object) => {
                 let key = key(object.meta());

@@ -37,6 +37,14 @@ controller:
   resources:
     requests: {cpu: 100m, memory: 128Mi}
 
+queue:
+  # False leaves jobs and the queue kinds to Kueue. Devices and layouts go on.
+  enabled: true
+  # Kueue's Configuration: as values, or as the text of its file, with --set-file.
+  config:
+  # Serves visibility.kueue.x-k8s.io, which needs the API server's aggregation layer.
+  visibility: true
+
 gpus:
   # Whether idle GPUs change layout for the pods that wait, on nodes whose layout is auto.
   onDemand: true

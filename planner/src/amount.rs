@@ -16,6 +16,15 @@ impl Amount {
         Self(u128::from(units) * 1000)
     }
 
+    /// For sums and differences. An amount past any that Kubernetes can hold is as good as infinite.
+    pub(crate) fn signed(self) -> i128 {
+        self.0.min(1 << 96).cast_signed()
+    }
+
+    pub(crate) fn at_least_zero(signed: i128) -> Self {
+        Self(signed.max(0).cast_unsigned())
+    }
+
     pub fn times(self, count: u32) -> Self {
         Self(self.0.saturating_mul(count.into()))
     }

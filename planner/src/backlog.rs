@@ -8,15 +8,19 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
     sync::Arc,
+    time::Duration,
 };
 
-use crate::{Key, PodSet, Reason};
+use crate::{Demand, Key, Reason, search::Menu};
 
-/// Everything about a workload that decides whether it can be admitted.
+/// Everything about a workload, but its age, that decides whether it can be admitted.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Shape {
+    pub priority: i32,
+    pub run_time: Option<Duration>,
     pub local_queue: Key,
-    pub pod_sets: Vec<PodSet>,
+    pub replaces: Option<Key>,
+    pub demand: Demand,
 }
 
 /// A place in the queue; the least is first.
@@ -25,65 +29,75 @@ pub(crate) struct Rank {
     pub priority: Reverse<i32>,
     pub submitted: (i64, i64),
     pub arrival: u64,
-    pub key: Key,
+    pub key: Arc<Key>,
 }
 
-#[derive(Default)]
-struct Class {
-    members: BTreeSet<Rank>,
-    reason: Option<Reason>,
+pub(crate) type ClassId = u64;
+
+pub(crate) struct Class {
+    pub shape: Arc<Shape>,
+    pub members: BTreeSet<Rank>,
+    /// Worked out once for each state of the queue's spec and its flavors.
+    pub menu: Option<Result<Arc<Menu>, Reason>>,
+    pub reason: Option<Reason>,
     /// The members that have not been told `reason`.
-    untold: BTreeSet<Rank>,
+    untold: BTreeSet<Arc<Key>>,
 }
 
 #[derive(Default)]
 pub(crate) struct Backlog {
-    classes: BTreeMap<Arc<Shape>, Class>,
-    /// The shapes with new members.
-    fresh: BTreeSet<Arc<Shape>>,
-    len: usize,
+    pub classes: BTreeMap<ClassId, Class>,
+    ids: BTreeMap<Arc<Shape>, ClassId>,
+    /// The classes with new members.
+    fresh: BTreeSet<ClassId>,
+    next_id: ClassId,
 }
 
 impl Backlog {
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
     /// Returns the copy of the shape that its other members hold.
     pub fn insert(&mut self, shape: Arc<Shape>, rank: Rank) -> Arc<Shape> {
-        let shape = self.classes.get_key_value(&shape).map_or(shape, |(known, _)| known.clone());
-        let class = self.classes.entry(shape.clone()).or_default();
-        class.untold.insert(rank.clone());
-        self.len += usize::from(class.members.insert(rank));
-        self.fresh.insert(shape.clone());
-        shape
+        self.next_id += 1;
+        let id = *self.ids.entry(shape.clone()).or_insert(self.next_id);
+        let (members, untold) = Default::default();
+        let class = self.classes.entry(id).or_insert(Class { shape, members, menu: None, reason: None, untold });
+        class.untold.insert(rank.key.clone());
+        class.members.insert(rank);
+        self.fresh.insert(id);
+        class.shape.clone()
     }
 
     pub fn remove(&mut self, shape: &Shape, rank: &Rank) {
-        let Some(class) = self.classes.get_mut(shape) else { return };
-        class.untold.remove(rank);
-        self.len -= usize::from(class.members.remove(rank));
+        let Some((&id, class)) = self.ids.get(shape).and_then(|id| Some((id, self.classes.get_mut(id)?))) else {
+            return;
+        };
+        class.untold.remove(&rank.key);
+        class.members.remove(rank);
         if class.members.is_empty() {
-            self.classes.remove(shape);
+            self.classes.remove(&id);
+            self.ids.remove(shape);
+            self.fresh.remove(&id);
         }
     }
 
-    pub fn first(&self, shape: &Shape) -> Option<Rank> {
-        self.classes.get(shape)?.members.first().cloned()
+    /// The class whose first member this is.
+    pub fn led_by(&self, shape: &Shape, rank: &Rank) -> Option<ClassId> {
+        self.ids.get(shape).copied().filter(|id| self.classes[id].members.first() == Some(rank))
     }
 
-    /// The shapes to try, by their first members: all of them, or only those that have new members.
-    pub fn heads(&mut self, all: bool) -> BTreeMap<Rank, Arc<Shape>> {
-        let fresh = mem::take(&mut self.fresh);
-        let head = |shape: &Arc<Shape>| Some((self.first(shape)?, shape.clone()));
-        if all { self.classes.keys().filter_map(head).collect() } else { fresh.iter().filter_map(head).collect() }
+    /// The classes to try: those that have new members, and those that `woken` picks.
+    pub fn due(&mut self, woken: Option<&dyn Fn(&Class) -> bool>) -> BTreeSet<ClassId> {
+        let mut due = mem::take(&mut self.fresh);
+        due.extend(woken.iter().flat_map(|woken| self.classes.iter().filter(|it| woken(it.1)).map(|it| it.0)));
+        due
     }
 
-    /// Records why a shape waits, and returns the members to whom that is news.
-    pub fn explain(&mut self, shape: &Shape, reason: &Reason) -> Vec<Key> {
-        let Some(class) = self.classes.get_mut(shape) else { return Vec::new() };
+    /// Records why a class waits, and returns the members to whom that is news.
+    pub fn explain(&mut self, id: ClassId, reason: &Reason) -> Vec<Arc<Key>> {
+        let Some(class) = self.classes.get_mut(&id) else { return Vec::new() };
         let untold = mem::take(&mut class.untold);
-        let unchanged = class.reason.replace(reason.clone()).is_some_and(|old| old == *reason);
-        if unchanged { &untold } else { &class.members }.iter().map(|rank| rank.key.clone()).collect()
+        if class.reason.replace(reason.clone()).is_some_and(|old| old.has_cause_of(reason)) {
+            return untold.into_iter().collect();
+        }
+        class.members.iter().map(|rank| rank.key.clone()).collect()
     }
 }

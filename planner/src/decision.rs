@@ -1,38 +1,51 @@
 //! What the planner decides, and why.
 
-use crate::{Admission, Amount, Key, Usage};
+use crate::{Admission, Amount, Key, Time};
 
+/// For a workload's present version. Each replaces the last for that workload.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Decision {
-    Admit(Key, Admission),
-    /// The workload was made inactive. It holds its quota until whoever runs it removes the admission.
-    Deactivate(Key),
-    /// Given for each new version of a waiting workload, and when the reason changes.
-    Wait(Key, Reason),
-    ClusterQueueStatus(String, QueueStatus),
-    LocalQueueStatus(Key, QueueStatus),
+    Admit(Admission),
+    /// It holds its quota until whoever runs it removes the admission.
+    Preempt(Preemptor),
+    /// Given for each new version of a waiting workload, and when the cause changes.
+    Wait(Reason),
 }
 
-/// Why a workload waits. No reason holds a figure that changes with each admission, as that would have the status
-/// of every waiting workload rewritten each time.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Preemptor {
+    pub workload: Key,
+    pub cluster_queue: String,
+    pub right: Right,
+}
+
+/// By which one workload preempts another.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Right {
+    WithinQueue,
+    Reclaim,
+    WhileBorrowing,
+    FairSharing,
+}
+
+/// Why a workload waits.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Reason {
-    Inactive,
     Invalid(String),
-    NoLocalQueue(String),
+    Resting,
     QueueInactive(Inactive),
     NamespaceNotSelected {
         cluster_queue: String,
     },
     NotCovered {
-        cluster_queue: String,
+        pod_set: String,
         resource: String,
     },
     UnknownAmount {
         cluster_queue: String,
         resource: String,
     },
-    /// What stands in the way, for each flavor of one resource group.
+    /// What stands in the way in each flavor of one resource group.
     NoFlavor {
         pod_set: String,
         obstacles: Vec<(String, Obstacle)>,
@@ -41,40 +54,87 @@ pub enum Reason {
     Behind {
         cluster_queue: String,
     },
+    /// Quota is kept for it, which others have yet to give up. It preempted this many of them.
+    Promised {
+        victims: usize,
+    },
+    /// It could preempt, if it were allowed to.
+    PreemptionGated,
+    OthersNotReady,
+    BudgetSpent {
+        queue: Key,
+        until: Time,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Obstacle {
     Taint(String),
     NodeSelector,
-    /// It would not fit if the queue were empty.
+    /// The workload that it replaces has another flavor.
+    Replaced,
+    /// It would not fit if nothing else ran. `earlier` is what the pod sets before it take.
     OverQuota {
         resource: String,
+        earlier: Amount,
         needed: Amount,
-        quota: Amount,
+        most: Amount,
     },
+    /// A change of `missing` alone is not told, or every admission would rewrite every workload that waits.
     QuotaInUse {
         resource: String,
-        needed: Amount,
-        quota: Amount,
+        missing: Amount,
+        /// Enough is free, but it is kept for a workload that is ahead.
+        is_kept: bool,
     },
 }
 
 /// Why a queue admits nothing.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Inactive {
-    LocalQueueStopped,
+    NoLocalQueue(String),
+    LocalQueueStopped(String),
     NoClusterQueue(String),
-    ClusterQueueStopped(String),
-    Faulty { cluster_queue: String, fault: String },
-    NoFlavor { cluster_queue: String, flavor: String },
+    ClusterQueue(String, Trouble),
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct QueueStatus {
-    pub inactive: Option<Inactive>,
-    pub pending: usize,
-    pub admitted: usize,
-    /// Has every slot of the ClusterQueue, used or not.
-    pub usage: Usage,
+pub enum Trouble {
+    Terminating,
+    Stopped,
+    Faulty(String),
+    NoFlavor(String),
+    NoCheck(String),
+    CheckInactive(String),
+    Tree(Flaw),
+}
+
+/// Why a tree of cohorts cannot be used.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Flaw {
+    /// Each is the parent of the one before, and the first that of the last.
+    Cycle(Vec<String>),
+    /// This cohort has more than [`MAX_DEPTH`] above it.
+    TooDeep(String),
+    /// A cohort, and its fault.
+    Faulty(String, String),
+}
+
+pub const MAX_DEPTH: usize = 64;
+
+impl Reason {
+    pub(crate) fn has_cause_of(&self, other: &Self) -> bool {
+        let (Self::NoFlavor { pod_set, obstacles }, Self::NoFlavor { pod_set: other_set, obstacles: others }) =
+            (self, other)
+        else {
+            return self == other;
+        };
+        let alike = |(a, b): (&(String, Obstacle), &(String, Obstacle))| match (&a.1, &b.1) {
+            (Obstacle::QuotaInUse { resource: one, .. }, Obstacle::QuotaInUse { resource: two, .. }) => {
+                a.0 == b.0 && one == two
+            }
+            _ => a == b,
+        };
+        pod_set == other_set && obstacles.len() == others.len() && obstacles.iter().zip(others).all(alike)
+    }
 }

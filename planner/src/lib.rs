@@ -7,20 +7,26 @@
 //!
 //! An admission counts against quota from the moment it is decided. It is bound to the [`Version`] of the workload
 //! that it was decided for, and the caller must write it only onto that version. So the next version seen settles
-//! it: either that version carries the admission, or the write can no longer succeed. The planner never needs to
-//! hear how a write went.
+//! it: either that version carries the admission, or the write can no longer succeed. An eviction is bound to its
+//! victim's version in the same way. The planner never needs to hear how a write went.
 
 mod amount;
-mod assignment;
 mod backlog;
+mod budget;
 mod decision;
 pub mod layouts;
 mod matching;
 mod model;
 mod planner;
+mod pool;
+mod quota;
+mod report;
+mod search;
 
 pub use amount::Amount;
+pub use budget::{Budget, Period, Spent};
 pub use decision::*;
 pub use matching::*;
 pub use model::*;
 pub use planner::Planner;
+pub use report::*;

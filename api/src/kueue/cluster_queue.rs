@@ -2,12 +2,15 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
-use super::{Opaque, schema, those_set};
+use super::{FairSharing, FairSharingStatus, Opaque, ResourceGroup, schema, those_set};
 use crate::quantity::Quantity;
 
 /// The quota, and who may use it in what order.
+#[skip_serializing_none]
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 #[kube(group = "kueue.x-k8s.io", version = "v1beta2", kind = "ClusterQueue", shortname = "cq")]
 #[kube(status = "ClusterQueueStatus", doc = "A pool of quota, and the workloads that wait for it.")]
 #[kube(printcolumn = r#"{"name":"Cohort","type":"string","jsonPath":".spec.cohortName"}"#)]
@@ -16,7 +19,6 @@ use crate::quantity::Quantity;
 #[kube(
     printcolumn = r#"{"name":"Admitted Workloads","type":"integer","jsonPath":".status.admittedWorkloads","priority":1}"#
 )]
-#[serde(rename_all = "camelCase")]
 pub struct ClusterQueueSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16))]
@@ -29,48 +31,23 @@ pub struct ClusterQueueSpec {
     pub namespace_selector: Option<LabelSelector>,
     #[serde(default)]
     pub stop_policy: StopPolicy,
-    /// Not honoured: the queue neither borrows nor lends.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    /// The queues of a cohort lend each other what they do not use.
+    #[schemars(length(max = 253), regex(pattern = schema::NAME))]
     pub cohort_name: Option<String>,
-    /// Only Never is honoured.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub preemption: Option<Preemption>,
-    /// Matters only with borrowing or preemption. The first flavor that fits is taken.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub flavor_fungibility: Option<Opaque>,
-    /// Not honoured, so a queue that sets it admits nothing.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub admission_checks_strategy: Option<Opaque>,
+    #[serde(default)]
+    pub preemption: Preemption,
+    #[serde(default)]
+    pub flavor_fungibility: FlavorFungibility,
+    pub admission_checks_strategy: Option<AdmissionChecksStrategy>,
+    pub fair_sharing: Option<FairSharing>,
+    pub admission_scope: Option<AdmissionScope>,
     /// Not honoured.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub fair_sharing: Option<Opaque>,
-    /// Not honoured.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub admission_scope: Option<Opaque>,
-    /// Not honoured.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub concurrent_admission_policy: Option<Opaque>,
 }
 
 impl ClusterQueueSpec {
     pub fn unhonoured(&self) -> Vec<&'static str> {
-        let quotas = || self.resource_groups.iter().flat_map(|group| &group.flavors).flat_map(|f| &f.resources);
-        let preemption = self.preemption.clone().unwrap_or_default();
-        let borrow = preemption.borrow_within_cohort.unwrap_or_default();
-        those_set([
-            ("spec.cohortName", self.cohort_name.is_some()),
-            ("borrowingLimit", quotas().any(|quota| quota.borrowing_limit.is_some())),
-            ("lendingLimit", quotas().any(|quota| quota.lending_limit.is_some())),
-            ("spec.preemption.withinClusterQueue", preemption.within_cluster_queue != PreemptionPolicy::Never),
-            ("spec.preemption.reclaimWithinCohort", preemption.reclaim_within_cohort != PreemptionPolicy::Never),
-            ("spec.preemption.borrowWithinCohort", borrow.policy != PreemptionPolicy::Never),
-            ("spec.flavorFungibility", self.flavor_fungibility.is_some()),
-            ("spec.admissionChecksStrategy", self.admission_checks_strategy.is_some()),
-            ("spec.fairSharing", self.fair_sharing.is_some()),
-            ("spec.admissionScope", self.admission_scope.is_some()),
-            ("spec.concurrentAdmissionPolicy", self.concurrent_admission_policy.is_some()),
-            self.stop_policy.unhonoured(),
-        ])
+        those_set([("spec.concurrentAdmissionPolicy", self.concurrent_admission_policy.is_some())])
     }
 }
 
@@ -84,7 +61,7 @@ pub enum QueueingStrategy {
     BestEffortFifo,
 }
 
-/// Hold stops admissions. HoldAndDrain does too, but evicts nothing.
+/// Hold stops admissions. HoldAndDrain also evicts what was admitted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub enum StopPolicy {
     #[default]
@@ -93,65 +70,30 @@ pub enum StopPolicy {
     HoldAndDrain,
 }
 
-impl StopPolicy {
-    pub(super) fn unhonoured(self) -> (&'static str, bool) {
-        ("the drain of spec.stopPolicy HoldAndDrain", self == Self::HoldAndDrain)
-    }
-}
-
-/// Resources that a pod set takes from one and the same flavor.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct ResourceGroup {
-    #[schemars(length(min = 1, max = 64))]
-    pub covered_resources: Vec<String>,
-    /// Tried in this order.
-    #[schemars(length(min = 1, max = 64))]
-    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
-    pub flavors: Vec<FlavorQuotas>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct FlavorQuotas {
-    #[schemars(length(max = 253), regex(pattern = schema::NAME))]
-    pub name: String,
-    /// One entry for each covered resource.
-    #[schemars(length(min = 1, max = 64))]
-    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
-    pub resources: Vec<ResourceQuota>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct ResourceQuota {
-    pub name: String,
-    /// The most that the queue's admitted workloads may hold together.
-    pub nominal_quota: Quantity,
-    /// Not honoured.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub borrowing_limit: Option<Quantity>,
-    /// Not honoured.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub lending_limit: Option<Quantity>,
-}
-
+/// Whom a workload of this queue may preempt.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Preemption {
     #[serde(default)]
+    #[schemars(extend("enum" = ["Never", "LowerPriority", "LowerOrNewerEqualPriority"]))]
     pub within_cluster_queue: PreemptionPolicy,
+    /// Of the workloads of queues that are borrowing.
     #[serde(default)]
+    #[schemars(extend("enum" = ["Never", "LowerPriority", "Any"]))]
     pub reclaim_within_cohort: PreemptionPolicy,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub borrow_within_cohort: Option<BorrowWithinCohort>,
+    #[serde(default)]
+    pub borrow_within_cohort: BorrowWithinCohort,
 }
 
+/// Whether a workload that itself borrows may preempt in other queues. Fair sharing has its own rules.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BorrowWithinCohort {
     #[serde(default)]
+    #[schemars(extend("enum" = ["Never", "LowerPriority"]))]
     pub policy: PreemptionPolicy,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    /// The highest priority of a victim.
     pub max_priority_threshold: Option<i32>,
 }
 
@@ -164,6 +106,70 @@ pub enum PreemptionPolicy {
     Any,
 }
 
+/// Whether a flavor is taken in which a workload would have to borrow or preempt, or the next ones are tried first.
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct FlavorFungibility {
+    pub when_can_borrow: Search,
+    pub when_can_preempt: Search,
+    /// Which is the better, when both are TryNextFlavor.
+    pub preference: Option<Preference>,
+}
+
+impl Default for FlavorFungibility {
+    fn default() -> Self {
+        Self { when_can_borrow: Search::MayStopSearch, when_can_preempt: Search::TryNextFlavor, preference: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum Search {
+    MayStopSearch,
+    TryNextFlavor,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum Preference {
+    #[default]
+    BorrowingOverPreemption,
+    PreemptionOverBorrowing,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct AdmissionChecksStrategy {
+    /// A workload that has quota is admitted when it has passed these.
+    #[schemars(length(min = 1, max = 64), transform = schema::by_name)]
+    pub admission_checks: Vec<CheckRule>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct CheckRule {
+    #[schemars(length(min = 1, max = 316))]
+    pub name: String,
+    /// If any are given, the check is only for workloads that got one of them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(length(max = 253)), extend("x-kubernetes-list-type" = "set"))]
+    pub on_flavors: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct AdmissionScope {
+    pub admission_mode: AdmissionMode,
+}
+
+/// Whether the LocalQueue that has used the least of late comes first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum AdmissionMode {
+    UsageBasedAdmissionFairSharing,
+    #[default]
+    NoAdmissionFairSharing,
+}
+
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterQueueStatus {
@@ -172,32 +178,42 @@ pub struct ClusterQueueStatus {
     pub conditions: Vec<Condition>,
     #[serde(flatten)]
     pub load: QueueLoad,
+    pub fair_sharing: Option<FairSharingStatus>,
 }
 
 /// What waits in a queue, and what holds its quota.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct QueueLoad {
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub pending_workloads: Option<i32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub reserving_workloads: Option<i32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub admitted_workloads: Option<i32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub flavors_reservation: Option<Vec<FlavorUsage>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub flavors_usage: Option<Vec<FlavorUsage>>,
+    /// What all the workloads that hold quota take.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), transform = schema::by_name)]
+    pub flavors_reservation: Vec<FlavorUsage>,
+    /// What those take that have passed their admission checks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), transform = schema::by_name)]
+    pub flavors_usage: Vec<FlavorUsage>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct FlavorUsage {
     pub name: String,
+    #[schemars(length(max = 64), transform = schema::by_name)]
     pub resources: Vec<ResourceUsage>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct ResourceUsage {
     pub name: String,
+    #[serde(default)]
     pub total: Quantity,
+    /// The part beyond a ClusterQueue's nominal quota.
+    pub borrowed: Option<Quantity>,
 }

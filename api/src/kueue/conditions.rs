@@ -10,6 +10,12 @@ pub const QUOTA_RESERVED: &str = "QuotaReserved";
 pub const ADMITTED: &str = "Admitted";
 pub const FINISHED: &str = "Finished";
 pub const EVICTED: &str = "Evicted";
+pub const PREEMPTED: &str = "Preempted";
+pub const REQUEUED: &str = "Requeued";
+pub const PODS_READY: &str = "PodsReady";
+/// Present from the decision to make a workload inactive until its eviction.
+pub const DEACTIVATION_TARGET: &str = "DeactivationTarget";
+pub const BLOCKED_ON_GATES: &str = "BlockedOnPreemptionGates";
 /// Present, and true, while the spec sets fields that have no effect.
 pub const UNHONOURED: &str = "berth.dev/UnhonouredFields";
 
@@ -17,31 +23,53 @@ pub const UNHONOURED: &str = "berth.dev/UnhonouredFields";
 pub const MISCONFIGURED: &str = "Misconfigured";
 pub const NO_MATCHING_FLAVOR: &str = "NoMatchingFlavor";
 pub const EXCEEDS_MAX_QUOTA: &str = "ExceedsMaxQuota";
+pub const DEACTIVATED: &str = "Deactivated";
+/// The reasons for a false `PodsReady`.
+pub const WAIT_FOR_START: &str = "WaitForStart";
+pub const WAIT_FOR_RECOVERY: &str = "WaitForRecovery";
+
+/// The API server takes no longer one under Kueue's CRDs.
+const MAX_MESSAGE: usize = 32_768;
+
+pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
+    conditions.iter().find(|condition| condition.type_ == kind)
+}
+
+pub fn if_true<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
+    find(conditions, kind).filter(|condition| condition.status == "True")
+}
 
 pub fn is_true(conditions: &[Condition], kind: &str) -> bool {
-    conditions.iter().any(|condition| condition.type_ == kind && condition.status == "True")
+    if_true(conditions, kind).is_some()
 }
 
 /// Edits one object's conditions.
 pub struct Editor<'a> {
     conditions: &'a mut Vec<Condition>,
     generation: Option<i64>,
+    now: Timestamp,
 }
 
 impl<'a> Editor<'a> {
     pub fn new(conditions: &'a mut Vec<Condition>, generation: Option<i64>) -> Self {
-        Self { conditions, generation }
+        Self { conditions, generation, now: Timestamp::now() }
+    }
+
+    pub fn at(self, now: Timestamp) -> Self {
+        Self { now, ..self }
     }
 
     /// The transition time moves only if the status does.
     pub fn set(&mut self, kind: &str, status: bool, reason: &str, message: impl Into<String>) {
+        let mut message = message.into();
+        message.truncate(message.floor_char_boundary(MAX_MESSAGE));
         let mut new = Condition {
             type_: kind.to_owned(),
             status: if status { "True" } else { "False" }.to_owned(),
             reason: reason.to_owned(),
-            message: message.into(),
+            message,
             observed_generation: self.generation,
-            last_transition_time: Time(Timestamp::now()),
+            last_transition_time: Time(self.now),
         };
         match self.conditions.iter_mut().find(|old| old.type_ == kind) {
             Some(old) => {

@@ -27,5 +27,6 @@ pub struct ResourceFlavorSpec {
     pub tolerations: Vec<Toleration>,
     /// Not honoured; queues that use the flavor say so in their status.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253), regex(pattern = schema::NAME))]
     pub topology_name: Option<String>,
 }

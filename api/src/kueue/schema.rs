@@ -2,12 +2,42 @@
 
 use std::borrow::Cow;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 /// The pattern of an object's name.
 pub(super) const NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
+
+pub(super) const LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
+pub(super) const LABEL_KEY: &str = r"^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-\w.]*[A-Za-z0-9])?$";
+
+/// To the second.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timestamp(pub Time);
+
+impl Default for Timestamp {
+    fn default() -> Self {
+        Self(Time(Default::default()))
+    }
+}
+
+impl JsonSchema for Timestamp {
+    fn schema_name() -> Cow<'static, str> {
+        "Timestamp".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "type": "string", "format": "date-time" })
+    }
+}
+
+/// Makes a list one that is merged by its items' names.
+pub(super) fn by_name(schema: &mut Schema) {
+    schema.insert("x-kubernetes-list-type".into(), json!("map"));
+    schema.insert("x-kubernetes-list-map-keys".into(), json!(["name"]));
+}
 
 /// An object that is stored whole and not interpreted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -45,7 +75,7 @@ fn list(most: usize, required: &[&str], properties: Value) -> Schema {
 
 pub(super) fn conditions(_: &mut SchemaGenerator) -> Schema {
     let properties = json!({
-        "type": text(),
+        "type": { "type": "string", "maxLength": 316 },
         "status": one_of(&["True", "False", "Unknown"]),
         "reason": text(),
         "message": text(),

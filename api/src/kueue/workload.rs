@@ -1,18 +1,19 @@
-use std::collections::BTreeMap;
-
-use k8s_openapi::{api::core::v1::PodTemplateSpec, apimachinery::pkg::apis::meta::v1::Condition};
+use k8s_openapi::{api::core::v1::PodTemplateSpec, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
-use super::{Opaque, schema, those_set};
-use crate::quantity::Quantity;
+use super::{Named, Opaque, WorkloadStatus, schema, those_set};
 
 /// What the workload needs, and where it waits.
-#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[skip_serializing_none]
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 #[kube(group = "kueue.x-k8s.io", version = "v1beta2", kind = "Workload", namespaced)]
 #[kube(shortname = "kwl", shortname = "kueueworkload", shortname = "kueueworkloads")]
 #[kube(status = "WorkloadStatus", doc = "Pods that are admitted together. Each queued job has one.")]
+#[kube(selectable = ".status.admission.clusterQueue")]
 #[kube(printcolumn = r#"{"name":"Queue","type":"string","jsonPath":".spec.queueName"}"#)]
 #[kube(printcolumn = r#"{"name":"Reserved in","type":"string","jsonPath":".status.admission.clusterQueue"}"#)]
 #[kube(
@@ -22,67 +23,67 @@ use crate::quantity::Quantity;
     printcolumn = r#"{"name":"Finished","type":"string","jsonPath":".status.conditions[?(@.type=='Finished')].status"}"#
 )]
 #[kube(printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#)]
-#[serde(rename_all = "camelCase")]
 pub struct WorkloadSpec {
-    #[schemars(length(min = 1, max = 18))]
-    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    #[schemars(length(min = 1, max = 18), transform = schema::by_name)]
     pub pod_sets: Vec<PodSet>,
     /// A LocalQueue in the same namespace.
     #[serde(default, skip_serializing_if = "String::is_empty")]
-    #[schemars(length(max = 253))]
+    #[schemars(length(max = 253), regex(pattern = schema::NAME))]
     pub queue_name: String,
     /// Higher is admitted first.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub priority: Option<i32>,
     /// Where the priority came from.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub priority_class_ref: Option<PriorityClassRef>,
     /// False stops the workload and keeps it out of the queue.
     #[serde(default = "yes")]
     pub active: bool,
-    /// Not honoured.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    /// After this long in all as admitted, it is made inactive.
+    #[schemars(range(min = 1))]
     pub maximum_execution_time_seconds: Option<i32>,
-    /// Not honoured.
+    /// It preempts nobody until the status has each of these as open.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub preemption_gates: Vec<Opaque>,
+    #[schemars(length(max = 8), transform = schema::by_name)]
+    pub preemption_gates: Vec<Named>,
 }
 
 impl WorkloadSpec {
     pub fn unhonoured(&self) -> Vec<&'static str> {
-        those_set([
-            ("spec.maximumExecutionTimeSeconds", self.maximum_execution_time_seconds.is_some()),
-            ("spec.preemptionGates", !self.preemption_gates.is_empty()),
-            ("spec.podSets[].minCount", self.pod_sets.iter().any(|set| set.min_count.is_some())),
-            ("spec.podSets[].topologyRequest", self.pod_sets.iter().any(|set| set.topology_request.is_some())),
-        ])
+        // Kueue notes the label of the pods' index here whether or not a topology is asked for.
+        let asks =
+            |request: &Opaque| request.0.keys().any(|key| !key.ends_with("IndexLabel") && key != "subGroupCount");
+        let mut requests = self.pod_sets.iter().filter_map(|set| set.topology_request.as_ref());
+        those_set([("spec.podSets[].topologyRequest", requests.any(asks))])
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct PriorityClassRef {
+    #[schemars(extend("enum" = ["kueue.x-k8s.io", "scheduling.k8s.io"]))]
     pub group: String,
+    #[schemars(extend("enum" = ["WorkloadPriorityClass", "PriorityClass"]))]
     pub kind: String,
+    #[schemars(length(max = 253), regex(pattern = schema::NAME))]
     pub name: String,
 }
 
 /// Pods that are alike.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PodSet {
     #[serde(default = "PodSet::default_name")]
-    #[schemars(length(max = 63), regex(pattern = schema::NAME))]
+    #[schemars(length(max = 63), regex(pattern = schema::LABEL))]
     pub name: String,
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
     pub count: i32,
     /// A pod template.
     pub template: Opaque,
-    /// Not honoured.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    /// It may be admitted with as few pods as this.
+    #[schemars(range(min = 1))]
     pub min_count: Option<i32>,
     /// Not honoured.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub topology_request: Option<Opaque>,
 }
 
@@ -97,39 +98,28 @@ impl PodSet {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
-pub struct WorkloadStatus {
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(schema_with = "schema::conditions")]
-    pub conditions: Vec<Condition>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub admission: Option<Admission>,
+/// A priority in the queue, which unlike a PriorityClass means nothing to kube-scheduler.
+#[skip_serializing_none]
+#[derive(kube::Resource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[resource(inherit = Shell)]
+pub struct WorkloadPriorityClass {
+    #[schemars(skip)]
+    pub metadata: ObjectMeta,
+    /// Workloads of this class follow a change.
+    pub value: i32,
+    #[schemars(length(max = 2048))]
+    pub description: Option<String>,
 }
 
-/// The quota that the workload holds, until it finishes or this is removed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Admission {
-    pub cluster_queue: String,
-    #[schemars(length(max = 18))]
-    pub pod_set_assignments: Vec<PodSetAssignment>,
-}
+pub(super) use shell::Shell;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
-pub struct PodSetAssignment {
-    #[serde(default = "PodSet::default_name")]
-    pub name: String,
-    /// The flavor of each resource.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub flavors: BTreeMap<String, String>,
-    /// What all the pods take together, their claims included.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub resource_usage: BTreeMap<String, Quantity>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub count: Option<i32>,
+/// kube derives a kind only from its spec, and this kind has none.
+mod shell {
+    #[derive(kube::CustomResource, Clone, Debug, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+    #[kube(group = "kueue.x-k8s.io", version = "v1beta2", kind = "WorkloadPriorityClass", root = "Shell")]
+    #[kube(plural = "workloadpriorityclasses", shortname = "wpc")]
+    #[kube(printcolumn = r#"{"name":"Value","type":"integer","jsonPath":".value"}"#)]
+    pub struct Nothing {}
 }
 
 fn yes() -> bool {

@@ -1,13 +1,20 @@
 //! What DRA claims cost in quota.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use berth_api::names::{GPU_CLASS, GPU_DRIVER, GPU_RESOURCE};
-use berth_planner::{Amount, Key, PodSet};
-use k8s_openapi::api::resource::v1::{Device, DeviceRequest, ResourceClaimSpec, ResourceSlice};
+use berth_api::{
+    names::{GPU_CLASS, GPU_DRIVER, GPU_RESOURCE},
+    quantity,
+};
+use berth_planner::{Amount, Key, Request, Uncovered};
+use k8s_openapi::api::resource::v1::{DeviceClass, DeviceSubRequest, ResourceClaimSpec};
 
-/// The device class and count of each alternative of a request. No count means all of a node's devices.
-type Request = Vec<(String, Option<u64>)>;
+use super::catalog::Catalog;
+use crate::{
+    claims::{alternatives, memory_in},
+    config::Mapping,
+    selector::expressions,
+};
 
 /// A claim that a pod refers to.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,13 +25,20 @@ pub enum Source {
     Claim(Key),
 }
 
-/// The cluster's claims and templates, and how many GPUs its nodes have.
+#[derive(PartialEq)]
+struct Class {
+    selectors: Vec<String>,
+    /// Its name as a limit.
+    resource: Option<String>,
+}
+
+/// The cluster's claims, templates and classes.
 #[derive(Default)]
 pub struct Devices {
-    requests: BTreeMap<Source, Vec<Request>>,
-    /// By slice: its pool, and the GPUs that it has a part of.
-    slices: BTreeMap<String, (String, BTreeSet<String>)>,
-    largest_pool: u64,
+    pub catalog: Catalog,
+    /// The alternatives of each request.
+    requests: BTreeMap<Source, Vec<Vec<DeviceSubRequest>>>,
+    classes: BTreeMap<String, Class>,
 }
 
 impl Devices {
@@ -37,63 +51,101 @@ impl Devices {
         self.set(Source::Claim(key), spec)
     }
 
-    pub fn set_slice(&mut self, name: String, slice: Option<&ResourceSlice>) -> bool {
-        let card = |device: &Device| device.name.split('-').take(2).collect();
-        let gpus = slice.filter(|slice| slice.spec.driver == GPU_DRIVER);
-        match gpus.map(|slice| (slice.spec.pool.name.clone(), slice.spec.devices.iter().flatten().map(card).collect()))
-        {
-            Some(gpus) => self.slices.insert(name, gpus),
-            None => self.slices.remove(&name),
-        };
-        let mut pools = BTreeMap::<_, BTreeSet<_>>::new();
-        self.slices.values().for_each(|(pool, gpus)| pools.entry(pool).or_default().extend(gpus));
-        let largest = pools.into_values().map(|gpus| gpus.len() as u64).max().unwrap_or(0);
-        std::mem::replace(&mut self.largest_pool, largest) != largest
+    pub fn set_class(&mut self, name: String, class: Option<DeviceClass>) -> bool {
+        let spec = class.map(|it| it.spec.unwrap_or_default());
+        let new = spec
+            .map(|it| Class { selectors: expressions(&it.selectors).collect(), resource: it.extended_resource_name });
+        let has_changed = self.classes.remove(&name) != new;
+        self.classes.extend(new.map(|class| (name, class)));
+        has_changed
+    }
+
+    /// Whether any cost depends on the slices.
+    pub fn asks_for_all(&self) -> bool {
+        self.requests.values().flatten().flatten().any(is_for_all)
     }
 
     fn set(&mut self, source: Source, spec: Option<&ResourceClaimSpec>) -> bool {
         let Some(spec) = spec else { return self.requests.remove(&source).is_some() };
         let requests = spec.devices.iter().flat_map(|devices| &devices.requests).flatten();
-        let requests: Vec<_> = requests.map(alternatives).collect();
+        let requests: Vec<_> = requests.map(|request| alternatives(request).collect()).collect();
         self.requests.insert(source, requests.clone()) != Some(requests)
     }
 
-    /// Adds the cost of `copies` of a claim to a pod set. Which alternative or node the scheduler will take is not
-    /// known, so the dearest is charged.
-    pub(super) fn charge(&self, pod_set: &mut PodSet, source: &Source, copies: u32) -> Result<(), String> {
+    /// Of the alternatives that come to one resource, the dearest is charged. `strict` is for a resource that must be covered.
+    pub(super) fn cost(
+        &mut self,
+        source: &Source,
+        mappings: &[Mapping],
+        strict: &Uncovered,
+    ) -> Result<Vec<Request>, String> {
         let missing = || match source {
             Source::Template(key) => format!("ResourceClaimTemplate {key} does not exist; create it"),
             Source::Claim(key) => format!("ResourceClaim {key} does not exist; create it"),
         };
-        for request in self.requests.get(source).ok_or_else(missing)? {
-            let mut dearest = BTreeMap::<&str, Option<u64>>::new();
-            for (class, count) in request {
-                let count = count.or(Some(self.largest_pool).filter(|gpus| class == GPU_CLASS && *gpus > 0));
-                let known = dearest.entry(class).or_insert(count);
-                *known = known.zip(count).map(|(a, b)| a.max(b));
-            }
-            for (class, count) in dearest {
-                let amount = count.map(|count| Amount::units(count).times(copies));
-                if class == GPU_CLASS {
-                    let unknown = "it claims all of a node's GPUs, and no node offers any by DRA; give a count";
-                    *pod_set.requests.entry(GPU_RESOURCE.into()).or_default() += amount.ok_or(unknown)?;
-                } else {
-                    let total = pod_set.if_covered.entry(class.into()).or_insert(Some(Amount::ZERO));
-                    *total = total.zip(amount).map(|(total, amount)| total + amount);
-                }
-            }
+        let mut costs = Vec::new();
+        for request in self.requests.get(source).ok_or_else(missing)?.clone() {
+            let per_pod = matches!(source, Source::Template(_));
+            let mut all = Vec::from_iter(request.iter().map(|it| self.price(it, per_pod, mappings, strict)));
+            all.sort_by_key(|it| (last(it).resource.clone(), last(it).amount.map(std::cmp::Reverse)));
+            all.dedup_by(|a, b| last(a).resource == last(b).resource);
+            costs.extend(all);
         }
-        Ok(())
+        Ok(costs)
+    }
+
+    fn price(
+        &mut self,
+        request: &DeviceSubRequest,
+        per_pod: bool,
+        mappings: &[Mapping],
+        strict: &Uncovered,
+    ) -> Request {
+        let (name, class) = (&request.device_class_name, self.classes.get(&request.device_class_name));
+        let of_class = class.map_or(&[][..], |it| &it.selectors);
+        let is_of_gpus = of_class.iter().any(|it| it.split(['"', '\'']).any(|literal| literal == GPU_DRIVER));
+        let selectors = Vec::from_iter(of_class.iter().cloned().chain(expressions(&request.selectors)));
+        let count = match is_for_all(request) {
+            true if is_of_gpus || name == GPU_CLASS => self.catalog.most_gpus(),
+            true => self.catalog.most(&selectors),
+            false => Some(request.count.unwrap_or(1).unsigned_abs()),
+        };
+        let of = |resource: &str, each: Amount, uncovered| {
+            let amount = count.map(|count| Amount(each.0 * u128::from(count)));
+            Request { resource: resource.into(), amount, per_pod, uncovered }
+        };
+        let one = Amount::units(1);
+        if let Some(mapping) = mappings.iter().find(|it| it.device_class_names.contains(name)) {
+            return of(&mapping.name, one, strict.clone());
+        }
+        let otherwise = match class.and_then(|it| it.resource.as_deref()) {
+            _ if name == GPU_CLASS => return of(GPU_RESOURCE, one, strict.clone()),
+            // All the parts of a node are at most its whole cards.
+            _ if is_of_gpus && is_for_all(request) => Some(of(GPU_RESOURCE, one, strict.clone())),
+            _ if is_of_gpus => {
+                let memory = request
+                    .capacity
+                    .as_ref()
+                    .and_then(|it| quantity::bytes(&it.requests.as_ref()?.get("memory")?.0).ok());
+                let is_whole = of_class.iter().any(|it| it.split(['"', '\'']).any(|literal| literal == "gpu"));
+                let memory = memory.or_else(|| selectors.iter().find_map(|it| memory_in(it)));
+                Some(of(
+                    GPU_RESOURCE,
+                    if is_whole { one } else { self.catalog.part(&selectors, memory) },
+                    strict.clone(),
+                ))
+            }
+            resource => resource.map(|resource| of(resource, one, strict.clone())),
+        };
+        of(name, one, otherwise.map_or(Uncovered::Free, |it| Uncovered::CountsAs(it.into())))
     }
 }
 
-fn alternatives(request: &DeviceRequest) -> Request {
-    let cost = |class: &String, mode: &Option<String>, count: Option<i64>| {
-        (class.clone(), (mode.as_deref() != Some("All")).then(|| count.unwrap_or(1).unsigned_abs()))
-    };
-    // Admin access watches a device without taking it.
-    let exact = request.exactly.iter().filter(|exact| exact.admin_access != Some(true));
-    let exact = exact.map(|each| cost(&each.device_class_name, &each.allocation_mode, each.count));
-    let listed = request.first_available.iter().flatten();
-    exact.chain(listed.map(|each| cost(&each.device_class_name, &each.allocation_mode, each.count))).collect()
+fn is_for_all(request: &DeviceSubRequest) -> bool {
+    request.allocation_mode.as_deref() == Some("All")
+}
+
+/// What it comes to in a queue that does not cover it by name.
+fn last(request: &Request) -> &Request {
+    if let Uncovered::CountsAs(other) = &request.uncovered { last(other) } else { request }
 }

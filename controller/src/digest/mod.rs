@@ -1,9 +1,11 @@
 //! Turns Kubernetes objects into the little that the planner needs to know of them.
 
+mod catalog;
 mod claims;
 mod nodes;
 mod queues;
 mod requests;
+mod transform;
 mod workloads;
 
 use berth_api::quantity;
@@ -11,9 +13,9 @@ use berth_planner::{Amount, Requirement, Test, Toleration};
 pub use claims::Devices;
 use k8s_openapi::api::core::v1 as core;
 pub use nodes::{allocatable, named_node, node_terms, taints};
-pub use queues::{cluster_queue, flavor, local_queue};
-pub use requests::of_pod as requests_of;
-pub use workloads::{SUBMITTED_ANNOTATION, WorkloadDigest};
+pub use queues::{SPENT_ANNOTATION, cluster_queue, cohort, flavor, local_queue, spent, spent_text};
+pub use requests::{Bounds, of_pod as requests_of};
+pub use workloads::{Prices, Sets, admission};
 
 /// For what is given, not asked for: an amount too large to hold is as good as the largest.
 fn saturating(text: &str) -> Result<Amount, quantity::Error> {

@@ -1,11 +1,28 @@
 //! Flavors and queues.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fmt::Display};
 
-use berth_api::kueue::{self, QueueingStrategy, StopPolicy};
-use berth_planner::{ClusterQueue, Flavor, LocalQueue, ResourceGroup, Resources};
+use berth_api::{
+    kueue::{self, AdmissionMode, FairSharing, PreemptionPolicy, Preference, QueueingStrategy, Search, StopPolicy},
+    names::GPU_RESOURCE,
+    quantity::{self, Quantity},
+};
+use berth_planner::{
+    Budget, ClusterQueue, Cohort, Flavor, Fungibility, Labels, LocalQueue, Order, Period, Preemption, Quota,
+    ResourceGroup, Spent, Victims,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
 
 use super::{equals, requirement, saturating, toleration};
+use crate::{clock, config::Span};
+
+const MIN_RUN_TIME_ANNOTATION: &str = "berth.dev/min-run-time";
+const BACKFILL_ANNOTATION: &str = "berth.dev/backfill";
+/// Like `1000/week`.
+const BUDGET_ANNOTATION: &str = "berth.dev/gpu-hours";
+/// Written by the controller, like `12.5 at 2027-01-04T09:00:00Z`.
+pub const SPENT_ANNOTATION: &str = "berth.dev/gpu-hours-spent";
 
 pub fn flavor(spec: &kueue::ResourceFlavorSpec) -> Flavor {
     Flavor {
@@ -15,24 +32,116 @@ pub fn flavor(spec: &kueue::ResourceFlavorSpec) -> Flavor {
     }
 }
 
-pub fn local_queue(spec: &kueue::LocalQueueSpec) -> LocalQueue {
-    LocalQueue { cluster_queue: spec.cluster_queue.clone(), stopped: spec.stop_policy != StopPolicy::None }
+/// With why it cannot be used, if so. It is then stopped.
+pub fn local_queue(object: &kueue::LocalQueue) -> (LocalQueue, Option<String>) {
+    let (weight, budget) = (weight(object.spec.fair_sharing.as_ref()), budget(object.annotations()));
+    let fault = weight.clone().err().or(budget.clone().err());
+    let stopped = object.spec.stop_policy != StopPolicy::None || fault.is_some();
+    let cluster_queue = object.spec.cluster_queue.clone();
+    (LocalQueue { cluster_queue, stopped, weight: weight.unwrap_or(1.0), budget: budget.unwrap_or_default() }, fault)
 }
 
-pub fn cluster_queue(spec: &kueue::ClusterQueueSpec) -> ClusterQueue {
+pub fn cohort(spec: &kueue::CohortSpec) -> Cohort {
+    member(spec.parent_name.as_ref(), &spec.resource_groups, spec.fair_sharing.as_ref())
+}
+
+pub fn cluster_queue(object: &kueue::ClusterQueue) -> ClusterQueue {
+    let (spec, annotations) = (&object.spec, object.annotations());
     let namespaces = spec.namespace_selector.as_ref().map(|selector| {
         let expressions = selector.match_expressions.iter().flatten();
         let expressions = expressions.map(|each| requirement(&each.key, &each.operator, each.values.as_ref()));
         selector.match_labels.iter().flatten().map(equals).chain(expressions).collect()
     });
-    let groups = groups(&spec.resource_groups);
-    let unchecked = "spec.admissionChecksStrategy is set, but Berth runs no admission checks; remove it";
+    let order =
+        annotated(annotations, BACKFILL_ANNOTATION, |text| text.parse().map_err(|_| "write true or false".into()));
+    let min_run_time = annotated(annotations, MIN_RUN_TIME_ANNOTATION, |text| Span::try_from(text.to_owned()));
+    let budget = budget(annotations);
+    let mut member = member(spec.cohort_name.as_ref(), &spec.resource_groups, spec.fair_sharing.as_ref());
+    member.fault = member.fault.or(order.clone().err()).or(min_run_time.clone().err()).or(budget.clone().err());
+    let (kueue::Preemption { within_cluster_queue, reclaim_within_cohort, borrow_within_cohort: borrow }, search) =
+        (&spec.preemption, &spec.flavor_fungibility);
+    let checks = spec.admission_checks_strategy.iter().flat_map(|it| &it.admission_checks);
     ClusterQueue {
-        strict: spec.queueing_strategy == QueueingStrategy::StrictFifo,
+        member,
+        order: match spec.queueing_strategy {
+            QueueingStrategy::BestEffortFifo => Order::BestEffort,
+            QueueingStrategy::StrictFifo if order == Ok(Some(true)) => Order::Backfill,
+            QueueingStrategy::StrictFifo => Order::Strict,
+        },
+        by_past_usage: spec
+            .admission_scope
+            .iter()
+            .any(|it| it.admission_mode == AdmissionMode::UsageBasedAdmissionFairSharing),
         namespaces,
+        fungibility: Fungibility {
+            passes_borrowing: search.when_can_borrow == Search::TryNextFlavor,
+            stops_at_preemption: search.when_can_preempt == Search::MayStopSearch,
+            prefers_preemption: search.preference == Some(Preference::PreemptionOverBorrowing),
+        },
+        preemption: Preemption {
+            within_queue: victims(*within_cluster_queue),
+            in_cohort: victims(*reclaim_within_cohort),
+            while_borrowing: (borrow.policy != PreemptionPolicy::Never)
+                .then(|| borrow.max_priority_threshold.unwrap_or(i32::MAX)),
+        },
+        min_run_time: min_run_time.unwrap_or_default().unwrap_or_default().0,
+        budget: budget.unwrap_or_default(),
+        checks: checks.map(|check| check.name.clone()).collect(),
         stopped: spec.stop_policy != StopPolicy::None,
-        fault: groups.clone().err().or_else(|| spec.admission_checks_strategy.as_ref().map(|_| unchecked.into())),
+        terminating: object.metadata.deletion_timestamp.is_some(),
+    }
+}
+
+/// `None` for what the controller cannot have written.
+pub fn spent(annotations: &Labels) -> Option<Spent> {
+    let (hours, at) = annotations.get(SPENT_ANNOTATION)?.split_once(" at ")?;
+    Some(Spent { hours: saturating(hours).ok()?, at: clock::of(&Time(at.parse().ok()?)) })
+}
+
+pub fn spent_text(Spent { hours, at }: Spent) -> String {
+    format!("{}.{:03} at {}", hours.0 / 1000, hours.0 % 1000, clock::stamp(at).0)
+}
+
+fn annotated<T>(all: &Labels, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
+    all.get(key).map(|text| parse(text.trim()).map_err(|why| format!("the annotation {key}: {why}"))).transpose()
+}
+
+fn budget(annotations: &Labels) -> Result<Option<Budget>, String> {
+    annotated(annotations, BUDGET_ANNOTATION, |text| {
+        let (hours, period) = text.split_once('/').unwrap_or_default();
+        let periods = [("day", Period::Day), ("week", Period::Week), ("month", Period::Month)];
+        let budget = saturating(hours.trim()).ok().zip(periods.into_iter().find(|it| it.0 == period.trim()));
+        let budget = budget.map(|(hours, (_, period))| Budget { resource: GPU_RESOURCE.into(), hours, period });
+        budget.ok_or_else(|| "write hours and a day, week or month, like 1000/week".into())
+    })
+}
+
+fn victims(policy: PreemptionPolicy) -> Victims {
+    match policy {
+        PreemptionPolicy::Never => Victims::None,
+        PreemptionPolicy::LowerPriority => Victims::LowerPriority,
+        PreemptionPolicy::LowerOrNewerEqualPriority => Victims::LowerOrNewer,
+        PreemptionPolicy::Any => Victims::Any,
+    }
+}
+
+fn weight(fair_sharing: Option<&FairSharing>) -> Result<f64, String> {
+    let Some(weight) = fair_sharing.and_then(|it| it.weight.as_ref()) else { return Ok(1.0) };
+    let number = weight.approximate().and_then(|it| if it < 0.0 { Err(quantity::Error::Negative) } else { Ok(it) });
+    let fault = |why: &dyn Display| format!("spec.fairSharing.weight: {:?} {why}", weight.as_str());
+    match number.map_err(|error| fault(&error))? {
+        tiny if tiny > 0.0 && tiny < 1.5e-9 => Err(fault(&"is too small; write 0, or 2n or more")),
+        number => Ok(number),
+    }
+}
+
+fn member(parent: Option<&String>, specs: &[kueue::ResourceGroup], fair_sharing: Option<&FairSharing>) -> Cohort {
+    let (groups, weight) = (groups(specs), weight(fair_sharing));
+    Cohort {
+        parent: parent.filter(|name| !name.is_empty()).cloned(),
+        fault: groups.clone().err().or(weight.clone().err()),
         groups: groups.unwrap_or_default(),
+        weight: weight.unwrap_or(1.0),
     }
 }
 
@@ -56,21 +165,26 @@ fn groups(specs: &[kueue::ResourceGroup]) -> Result<Vec<ResourceGroup>, String> 
     Ok(groups)
 }
 
-fn quotas(flavor: &kueue::FlavorQuotas, covered: &[String], field: &str) -> Result<Resources, String> {
-    let mut quotas = Resources::new();
-    for (index, kueue::ResourceQuota { name, nominal_quota, .. }) in flavor.resources.iter().enumerate() {
-        if !covered.contains(name) {
-            return Err(format!("{field}.resources[{index}].name: add {name} to coveredResources, or remove it here"));
-        }
-        let text = nominal_quota.as_str();
-        let quota =
-            saturating(text).map_err(|error| format!("{field}.resources[{index}].nominalQuota: {text:?} {error}"))?;
-        quotas.insert(name.clone(), quota);
+/// In the order of `covered`.
+fn quotas(flavor: &kueue::FlavorQuotas, covered: &[String], field: &str) -> Result<Vec<Quota>, String> {
+    if let Some((index, it)) = flavor.resources.iter().enumerate().find(|(_, it)| !covered.contains(&it.name)) {
+        return Err(format!("{field}.resources[{index}].name: add {} to coveredResources, or remove it here", it.name));
     }
-    match covered.iter().find(|resource| !quotas.contains_key(*resource)) {
-        Some(resource) => Err(format!("{field}.resources: add a nominalQuota for {resource}, which the group covers")),
-        None => Ok(quotas),
-    }
+    let quota = |resource: &String| {
+        let found = flavor.resources.iter().enumerate().find(|(_, it)| it.name == *resource);
+        let missing = || format!("{field}.resources: add a nominalQuota for {resource}, which the group covers");
+        let (index, spec) = found.ok_or_else(missing)?;
+        let amount = |name, it: &Quantity| {
+            saturating(it.as_str())
+                .map_err(|error| format!("{field}.resources[{index}].{name}: {:?} {error}", it.as_str()))
+        };
+        Ok(Quota {
+            nominal: amount("nominalQuota", &spec.nominal_quota)?,
+            borrowing_limit: spec.borrowing_limit.as_ref().map(|it| amount("borrowingLimit", it)).transpose()?,
+            lending_limit: spec.lending_limit.as_ref().map(|it| amount("lendingLimit", it)).transpose()?,
+        })
+    };
+    covered.iter().map(quota).collect()
 }
 
 #[cfg(test)]
@@ -86,13 +200,16 @@ mod tests {
     }
 
     fn digest(groups: &[Value]) -> ClusterQueue {
-        cluster_queue(&serde_json::from_value(json!({ "resourceGroups": groups })).unwrap())
+        cluster_queue(&serde_json::from_value(json!({ "metadata": {}, "spec": { "resourceGroups": groups } })).unwrap())
     }
 
     #[test]
     fn a_huge_quota_saturates_and_no_selector_admits_nobody() {
         let queue = digest(&[group(&["cpu"], "a", "cpu", "1e99")]);
-        assert_eq!((queue.groups[0].flavors[0].1["cpu"].0, queue.fault, queue.namespaces), (MAX_MILLIS, None, None));
+        assert_eq!(
+            (queue.member.groups[0].flavors[0].1[0].nominal.0, queue.member.fault, queue.namespaces),
+            (MAX_MILLIS, None, None)
+        );
     }
 
     #[test]
@@ -105,8 +222,22 @@ mod tests {
             (vec![group(&["cpu", "pods"], "a", "cpu", "1")], "[0].flavors[0].resources: add a nominalQuota for pods"),
             (vec![group(&["cpu"], "a", "cpu", "-1")], "[0].flavors[0].resources[0].nominalQuota: \"-1\" is negative"),
         ] {
-            let fault = digest(&groups).fault.unwrap();
+            let fault = digest(&groups).member.fault.unwrap();
             assert!(fault.starts_with(&format!("spec.resourceGroups{expected}")), "{fault}");
         }
+    }
+
+    #[test]
+    fn a_policy_that_cannot_be_read_stops_its_queue_and_what_was_spent_reads_back() {
+        let with = |key: &str, text| {
+            let object = json!({ "metadata": { "annotations": { key: text } }, "spec": {} });
+            cluster_queue(&serde_json::from_value(object).unwrap())
+        };
+        assert_eq!(with(BUDGET_ANNOTATION, " 1.5k / week").budget.unwrap().hours.0, 1_500_000);
+        for key in [BUDGET_ANNOTATION, BACKFILL_ANNOTATION, MIN_RUN_TIME_ANNOTATION] {
+            assert!(with(key, "12").member.fault.unwrap().starts_with(&format!("the annotation {key}: ")));
+        }
+        let stored = "12.050 at 2027-01-04T09:00:00Z";
+        assert_eq!(spent_text(spent(&[(SPENT_ANNOTATION.into(), stored.into())].into()).unwrap()), stored);
     }
 }

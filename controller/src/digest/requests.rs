@@ -1,63 +1,178 @@
-//! What one pod asks for, as kube-scheduler will count it.
+//! What one pod asks for, as the API server will complete it and kube-scheduler will count it.
 
 use std::collections::BTreeMap;
 
 use berth_api::quantity;
 use berth_planner::{Amount, Resources};
 use k8s_openapi::{
-    api::core::v1::{Container, PodSpec, ResourceRequirements},
+    api::core::v1::{Container, LimitRangeItem, PodSpec, ResourceRequirements},
     apimachinery::pkg::api::resource::Quantity,
 };
 
-/// An error starts with the field's path within the pod's spec.
-pub fn of_pod(spec: &PodSpec) -> Result<Resources, String> {
-    let of = |list: &str, container: &Container| {
-        requests(container.resources.as_ref(), &format!("{list}[{}].resources", container.name))
-    };
-    // Sidecars start in order among the init containers, and go on running.
-    let (mut running, mut peak) = (Resources::new(), Resources::new());
-    for container in spec.init_containers.iter().flatten() {
-        let mut during = running.clone();
-        add(&mut during, &of("initContainers", container)?);
-        raise(&mut peak, &during);
-        if container.restart_policy.as_deref() == Some("Always") {
-            running = during;
-        }
-    }
-    for container in &spec.containers {
-        add(&mut running, &of("containers", container)?);
-    }
-    raise(&mut peak, &running);
-
-    // The pod's own request replaces its containers'; its limit stands in only where they ask for nothing.
-    let own = spec.resources.clone().unwrap_or_default();
-    for (resource, limit) in amounts(own.limits.as_ref(), "resources.limits")? {
-        peak.entry(resource).or_insert(limit);
-    }
-    peak.extend(amounts(own.requests.as_ref(), "resources.requests")?);
-    add(&mut peak, &amounts(spec.overhead.as_ref(), "overhead")?);
-    Ok(peak)
+/// All of a pod's spec that its requests depend on.
+#[derive(PartialEq)]
+pub struct Pod {
+    /// In the order in which they start.
+    containers: Vec<(Role, String, Asked)>,
+    own: Asked,
+    overhead: Resources,
+    pub runtime_class: Option<String>,
 }
 
-pub fn add(sum: &mut Resources, more: &Resources) {
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Init,
+    Sidecar,
+    Main,
+}
+
+#[derive(Clone, Default, PartialEq)]
+struct Asked {
+    requests: Resources,
+    limits: Resources,
+}
+
+/// One item of a LimitRange.
+#[derive(PartialEq)]
+pub struct Bounds {
+    is_for_pods: bool,
+    min: Resources,
+    max: Resources,
+    defaults: Asked,
+}
+
+impl Bounds {
+    pub fn new(item: &LimitRangeItem) -> Option<Self> {
+        let [min, max, requests, limits] = [&item.min, &item.max, &item.default_request, &item.default]
+            .map(|it| amounts(it.as_ref(), "").unwrap_or_default());
+        let is_for_pods = item.type_ == "Pod";
+        (is_for_pods || item.type_ == "Container").then_some(Self {
+            is_for_pods,
+            min,
+            max,
+            defaults: Asked { requests, limits },
+        })
+    }
+
+    fn check(&self, field: &str, requests: &Resources, limits: &Resources) -> Result<(), String> {
+        let is_over =
+            |(resource, most): &(&String, &Amount)| [requests, limits].iter().any(|it| it.get(*resource) > Some(most));
+        let over = self.max.iter().find(is_over).map(|it| (it, "more than the max"));
+        let under = self.min.iter().find(|(resource, least)| requests.get(*resource) < Some(least) && least.0 > 0);
+        let Some(((resource, bound), how)) = over.or(under.map(|it| (it, "less than the min"))) else { return Ok(()) };
+        let bound = quantity::format(resource, bound.0);
+        Err(format!(
+            "resources didn't satisfy LimitRange constraints: {field} has {how} of {bound} for {resource}; change either"
+        ))
+    }
+}
+
+/// For a pod that the API server has completed. An error starts with the field's path within the pod's spec.
+pub fn of_pod(spec: &PodSpec) -> Result<Resources, String> {
+    Pod::new(spec)?.requests("spec", &[], None)
+}
+
+impl Pod {
+    /// An error starts with the field's path within the pod's spec.
+    pub fn new(spec: &PodSpec) -> Result<Self, String> {
+        let role =
+            |it: &Container| if it.restart_policy.as_deref() == Some("Always") { Role::Sidecar } else { Role::Init };
+        let first = spec.init_containers.iter().flatten().map(|it| (role(it), "initContainers", it));
+        let containers =
+            first.chain(spec.containers.iter().map(|it| (Role::Main, "containers", it))).map(|(role, list, it)| {
+                let field = format!("{list}[{}].resources", it.name);
+                Asked::new(it.resources.as_ref(), &field).map(|asked| (role, field, asked))
+            });
+        Ok(Self {
+            containers: containers.collect::<Result<_, _>>()?,
+            own: Asked::new(spec.resources.as_ref(), "resources")?,
+            overhead: amounts(spec.overhead.as_ref(), "overhead")?,
+            runtime_class: spec.runtime_class_name.clone(),
+        })
+    }
+
+    /// It is an error if the API server would refuse the pod. `field` is where its spec is, and `overhead` its RuntimeClass's.
+    pub fn requests(&self, field: &str, bounds: &[&Bounds], overhead: Option<&Resources>) -> Result<Resources, String> {
+        let of_containers = || bounds.iter().filter(|it| !it.is_for_pods);
+        let mut totals = [Total::default(), Total::default()];
+        for (role, name, asked) in &self.containers {
+            // A limit is a request too, unless one is given.
+            let (mut asked, field) = (asked.clone(), format!("{field}.{name}"));
+            fill(&mut asked.requests, &asked.limits);
+            for Bounds { defaults, .. } in of_containers() {
+                fill(&mut asked.requests, &defaults.requests);
+                fill(&mut asked.limits, &defaults.limits);
+            }
+            asked.check(&field)?;
+            of_containers().try_for_each(|it| it.check(&field, &asked.requests, &asked.limits))?;
+            totals.iter_mut().zip([&asked.requests, &asked.limits]).for_each(|(total, more)| total.start(*role, more));
+        }
+        // The pod's own request replaces its containers'. Its limit stands in where they ask for nothing, which is
+        // settled before a LimitRange has its say.
+        let [Total { peak: mut requests, .. }, Total { peak: mut limits, .. }] = totals;
+        self.own.check(&format!("{field}.resources"))?;
+        let is_asked = |name: &String| {
+            self.containers.iter().any(|(.., it)| it.requests.contains_key(name) || it.limits.contains_key(name))
+        };
+        requests.extend(self.own.limits.clone().into_iter().filter(|(name, _)| !is_asked(name)));
+        requests.extend(self.own.requests.clone());
+        limits.extend(self.own.limits.clone());
+        bounds.iter().filter(|it| it.is_for_pods).try_for_each(|it| it.check(field, &requests, &limits))?;
+        add(&mut requests, overhead.filter(|_| self.overhead.is_empty()).unwrap_or(&self.overhead));
+        Ok(requests)
+    }
+}
+
+impl Asked {
+    fn new(resources: Option<&ResourceRequirements>, field: &str) -> Result<Self, String> {
+        let read = |name, list: Option<_>| match amounts(list, &format!("{field}.{name}"))? {
+            all if all.contains_key("pods") => {
+                Err(format!("{field}.{name}[pods]: pods are counted for you; remove it"))
+            }
+            all => Ok(all),
+        };
+        let limits = read("limits", resources.and_then(|all| all.limits.as_ref()))?;
+        Ok(Self { limits, requests: read("requests", resources.and_then(|all| all.requests.as_ref()))? })
+    }
+
+    fn check(&self, field: &str) -> Result<(), String> {
+        let over = self.limits.iter().find(|(resource, limit)| self.requests.get(*resource) > Some(limit));
+        over.map_or(Ok(()), |(name, _)| {
+            Err(format!("resources validation failed: {field} requests more {name} than its limit"))
+        })
+    }
+}
+
+/// Sidecars start in order among the init containers, and go on running.
+#[derive(Default)]
+struct Total {
+    running: Resources,
+    peak: Resources,
+}
+
+impl Total {
+    fn start(&mut self, role: Role, amounts: &Resources) {
+        let mut during = self.running.clone();
+        add(&mut during, amounts);
+        for (resource, amount) in &during {
+            let known = self.peak.entry(resource.clone()).or_default();
+            *known = (*known).max(*amount);
+        }
+        if role != Role::Init {
+            self.running = during;
+        }
+    }
+}
+
+fn add(sum: &mut Resources, more: &Resources) {
     more.iter().for_each(|(resource, amount)| *sum.entry(resource.clone()).or_default() += *amount);
 }
 
-fn raise(peak: &mut Resources, other: &Resources) {
-    for (resource, amount) in other {
-        let known = peak.entry(resource.clone()).or_default();
-        *known = (*known).max(*amount);
-    }
+fn fill(amounts: &mut Resources, defaults: &Resources) {
+    defaults.iter().for_each(|(resource, amount)| _ = amounts.entry(resource.clone()).or_insert(*amount));
 }
 
-/// A limit is a request too, unless one is given.
-fn requests(resources: Option<&ResourceRequirements>, field: &str) -> Result<Resources, String> {
-    let mut requests = amounts(resources.and_then(|all| all.limits.as_ref()), &format!("{field}.limits"))?;
-    requests.extend(amounts(resources.and_then(|all| all.requests.as_ref()), &format!("{field}.requests"))?);
-    Ok(requests)
-}
-
-fn amounts(list: Option<&BTreeMap<String, Quantity>>, field: &str) -> Result<Resources, String> {
+pub(super) fn amounts(list: Option<&BTreeMap<String, Quantity>>, field: &str) -> Result<Resources, String> {
     let amount = |(resource, Quantity(text)): (&String, &Quantity)| match quantity::parse(text) {
         Ok(millis) => Ok((resource.clone(), Amount(millis))),
         Err(error) => Err(format!("{field}[{resource}]: {text:.64} {error}")),
@@ -104,5 +219,22 @@ mod tests {
     fn a_request_too_large_to_hold_names_its_field() {
         let error = cpu(json!({ "containers": [limit("1e30")] })).unwrap_err();
         assert_eq!(error, "containers[c].resources.limits[cpu]: 1e30 is too large; the limit is 2^63 - 1");
+    }
+
+    #[test]
+    fn a_limit_range_fills_in_what_is_missing_and_refuses_what_is_beyond_it() {
+        let item = json!({ "type": "Container", "defaultRequest": { "cpu": "2" }, "max": { "cpu": "4" } });
+        let bounds = Bounds::new(&serde_json::from_value(item).unwrap()).unwrap();
+        let cpu = |container: Value| {
+            let pod = Pod::new(&serde_json::from_value(json!({ "containers": [container] })).unwrap()).unwrap();
+            pod.requests("spec", &[&bounds], Some(&[("cpu".into(), Amount(250))].into())).map(|it| it["cpu"].0)
+        };
+        assert_eq!([cpu(json!({ "name": "c" })), cpu(limit("3"))], [Ok(2250), Ok(3250)]);
+        let own = json!({ "containers": [{ "name": "c" }], "resources": { "limits": { "cpu": "3" } } });
+        let own = Pod::new(&serde_json::from_value(own).unwrap()).unwrap();
+        assert_eq!(own.requests("spec", &[&bounds], None).unwrap()["cpu"].0, 3000);
+        assert!(
+            cpu(limit("5")).unwrap_err().contains("spec.containers[c].resources has more than the max of 4 for cpu")
+        );
     }
 }

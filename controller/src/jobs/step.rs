@@ -4,9 +4,10 @@
 
 use berth_api::{
     kueue::{
-        Workload,
+        GROUP, Workload, WorkloadStatus,
         conditions::{
-            self, ADMITTED, EVICTED, EXCEEDS_MAX_QUOTA, FINISHED, MISCONFIGURED, NO_MATCHING_FLAVOR, QUOTA_RESERVED,
+            self, ADMITTED, EVICTED, EXCEEDS_MAX_QUOTA, FINISHED, MISCONFIGURED, NO_MATCHING_FLAVOR, PODS_READY,
+            QUOTA_RESERVED,
         },
     },
     names::IN_USE_FINALIZER,
@@ -14,24 +15,41 @@ use berth_api::{
 use k8s_openapi::{api::batch::v1::Job, apimachinery::pkg::apis::meta::v1::Condition};
 use kube::ResourceExt;
 
-use super::workload;
+use super::{
+    job::{self, is_suspended, outcome},
+    workload,
+};
 
 /// On a job whose pod template has its flavors' node selector and tolerations.
 pub const STARTED_ANNOTATION: &str = "berth.dev/started";
+/// On a Workload: the generation in which it was last given other pods. An earlier reservation is not for those.
+pub const RESUBMITTED_ANNOTATION: &str = "berth.dev/resubmitted";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
     /// Creates the Workload.
     Submit,
-    /// Gives the Workload the job's new queue or pods. It keeps its place.
+    /// Gives the Workload the job's new queue, pods or time limit. It keeps its place.
     Resubmit,
+    /// Gives it the job's new priority class, gates or parameters.
+    Relabel,
     /// Tells the job's owner that waiting will not be enough.
     Explain,
     /// Once the pods of an earlier run have gone.
     Start,
+    /// Says how many of the pods have ended for good.
+    Reclaim(i32),
+    /// Says whether the pods are all ready.
+    Ready(bool),
+    /// Creates a Workload for an elastic job's larger size.
+    Grow,
+    /// Gives an elastic job's Workload this many pods.
+    Resize(i32),
+    /// Lets an elastic job's pods be scheduled, up to this many.
+    Ungate(i32),
     /// Suspends the job, for this reason.
     Stop(&'static str),
-    /// Takes the flavors' selector and tolerations out of a stopped job.
+    /// Takes what it got at its start out of a stopped job.
     Restore,
     /// Removes the admission, once the pods have gone.
     Release,
@@ -45,6 +63,18 @@ pub enum Step {
 }
 
 impl Step {
+    /// The reason and the words of the job's Event, for a step on its Workload that has one.
+    pub fn event(self) -> Option<(&'static str, &'static str)> {
+        match self {
+            Self::Finish { .. } => Some(("FinishedWorkload", "has finished")),
+            Self::Discard => Some(("DeletedWorkload", "was deleted")),
+            Self::Resubmit | Self::Relabel | Self::Resize(_) => {
+                Some(("UpdatedWorkload", "follows a change of the job"))
+            }
+            _ => None,
+        }
+    }
+
     pub fn awaits_pods(self, job: Option<&Job>) -> bool {
         let has_run = job.is_some_and(|job| job.metadata.generation > Some(1));
         matches!(self, Self::Release | Self::Discard) || self == Self::Start && has_run
@@ -53,22 +83,26 @@ impl Step {
 
 /// The reason for which a workload waits, if someone must change something to end it.
 pub fn dead_end(workload: &Workload) -> Option<&Condition> {
-    let hopeless = [MISCONFIGURED, NO_MATCHING_FLAVOR, EXCEEDS_MAX_QUOTA];
+    let hopeless = [MISCONFIGURED, NO_MATCHING_FLAVOR, EXCEEDS_MAX_QUOTA, "Suspended"];
     workload.status.as_ref()?.conditions.iter().find(|it| it.type_ == QUOTA_RESERVED && hopeless.contains(&&*it.reason))
 }
 
-pub fn is_suspended(job: &Job) -> bool {
-    job.spec.as_ref().and_then(|spec| spec.suspend) == Some(true)
+pub fn is(workload: &Workload, condition: &str) -> bool {
+    workload.status.iter().any(|status| conditions::is_true(&status.conditions, condition))
 }
 
-/// Whether it succeeded, once it has ended. By then Kubernetes has seen all its pods end too.
-pub fn outcome(job: &Job) -> Option<bool> {
-    let mut conditions = job.status.as_ref()?.conditions.iter().flatten().filter(|it| it.status == "True");
-    conditions.find(|it| it.type_ == "Complete" || it.type_ == "Failed").map(|it| it.type_ == "Complete")
+pub fn is_held(workload: &Workload) -> bool {
+    workload.finalizers().iter().any(|finalizer| finalizer == IN_USE_FINALIZER)
+}
+
+/// How many pods it holds quota for.
+pub fn pods_given(workload: &Workload) -> Option<i32> {
+    let given = workload.status.as_ref()?.admission.as_ref()?.pod_set_assignments.first()?.count;
+    given.into_iter().chain(workload.spec.pod_sets.first().map(|set| set.count)).min()
 }
 
 pub fn next(job: Option<&Job>, workload: Option<&Workload>) -> Option<Step> {
-    let job = job.filter(|job| job.metadata.deletion_timestamp.is_none() && workload::queue_name(job).is_some());
+    let job = job.filter(|job| job.metadata.deletion_timestamp.is_none() && job::queue_name(job).is_some());
     let (job, workload) = match (job, workload) {
         (Some(job), Some(workload)) => (job, workload),
         (None, workload) => return workload.map(|_| Step::Discard),
@@ -77,42 +111,80 @@ pub fn next(job: Option<&Job>, workload: Option<&Workload>) -> Option<Step> {
             return Some(if is_suspended(job) { Step::Submit } else { Step::Stop("it has no Workload") });
         }
     };
-    let status = workload.status.clone().unwrap_or_default();
-    let is = |condition| conditions::is_true(&status.conditions, condition);
     if let Some(succeeded) = outcome(job) {
-        let held = workload.finalizers().iter().any(|finalizer| finalizer == IN_USE_FINALIZER);
-        return if is(FINISHED) { held.then_some(Step::LetGo) } else { Some(Step::Finish { succeeded }) };
+        return if is(workload, FINISHED) {
+            is_held(workload).then_some(Step::LetGo)
+        } else {
+            Some(Step::Finish { succeeded })
+        };
     }
 
-    let discarded = workload.metadata.deletion_timestamp.is_some() || is(FINISHED);
-    let admitted_pods = status.admission.iter().flat_map(|it| &it.pod_set_assignments).filter_map(|it| it.count).next();
-    let objection = match admitted_pods.filter(|_| is(ADMITTED)) {
+    let status = workload.status.clone().unwrap_or_default();
+    let discarded = workload.metadata.deletion_timestamp.is_some() || is(workload, FINISHED);
+    // One that has yet to start will be cut down to size, and an elastic one's further pods are gated.
+    let is_bounded =
+        job::is_elastic(job) || is_suspended(job) && workload.spec.pod_sets.iter().any(|it| it.min_count.is_some());
+    let objection = match pods_given(workload).filter(|_| is(workload, ADMITTED)) {
         _ if discarded => Some("its Workload was deleted or marked finished"),
         None => Some("its Workload is not admitted"),
-        Some(_) if is(EVICTED) => Some("its Workload was evicted"),
-        Some(pods) => (workload::pod_count(job) > pods).then_some("it has more pods than were admitted"),
+        Some(_) if is(workload, EVICTED) => Some("its Workload was evicted"),
+        Some(pods) => (job::pods_left(job) > pods && !is_bounded).then_some("it has more pods than were admitted"),
     };
     // Nothing else stops a running job: not even a template that reads differently after an upgrade.
     if !is_suspended(job) {
-        return objection.map(Step::Stop);
+        return objection.map(Step::Stop).or_else(|| while_running(job, workload, &status));
     }
     if job.annotations().contains_key(STARTED_ANNOTATION) {
         return Some(Step::Restore);
     }
-    let edited = workload::queue_name(job) != Some(&workload.spec.queue_name)
-        || workload::pod_sets(job) != workload.spec.pod_sets;
-    let outdated = status
-        .conditions
-        .iter()
-        .any(|it| it.type_ == ADMITTED && it.observed_generation != workload.metadata.generation);
+    let has_moved = job::queue_name(job) != Some(&workload.spec.queue_name)
+        || job::max_seconds(job).is_ok_and(|it| it != workload.spec.maximum_execution_time_seconds);
+    let reserved_at = conditions::find(&status.conditions, QUOTA_RESERVED).and_then(|it| it.observed_generation);
+    let outdated = reserved_at < workload.annotations().get(RESUBMITTED_ANNOTATION).and_then(|it| it.parse().ok());
     match status.admission {
         _ if discarded => Some(Step::Discard),
+        // The API does not let those change while it holds quota.
+        Some(_) if has_moved => Some(Step::Discard),
         // Before the release, or the old spec would be admitted again at once.
-        _ if edited => Some(Step::Resubmit),
-        Some(_) if objection.is_some() || outdated => Some(Step::Release),
-        Some(_) => Some(Step::Start),
-        None => dead_end(workload).map(|_| Step::Explain),
+        _ if has_moved || !workload::has_pods_of(workload, job) => Some(Step::Resubmit),
+        Some(_) if outdated || is(workload, EVICTED) || is(workload, ADMITTED) && objection.is_some() => {
+            Some(Step::Release)
+        }
+        Some(_) => objection.is_none().then_some(Step::Start),
+        None if is_relabelled(job, workload) => Some(Step::Relabel),
+        None => reclaim(job, workload, &status).or(dead_end(workload).map(|_| Step::Explain)),
     }
+}
+
+fn while_running(job: &Job, workload: &Workload, status: &WorkloadStatus) -> Option<Step> {
+    // The pods that an elastic job has no quota for yet cannot be ready.
+    let given = pods_given(workload).filter(|_| job::is_elastic(job)).unwrap_or(i32::MAX);
+    let is_ready = job::has_pods_ready(job, job::pod_count(job).min(given));
+    // While it holds quota, it can only go from one WorkloadPriorityClass to another.
+    let may_relabel = job.labels().contains_key(job::PRIORITY_LABEL) && priority_class(workload).is_some();
+    let ready = (is_ready != is(workload, PODS_READY)).then_some(Step::Ready(is_ready));
+    reclaim(job, workload, status).or(ready).or((may_relabel && is_relabelled(job, workload)).then_some(Step::Relabel))
+}
+
+/// The Workload's pods that will not run again. Only those that have succeeded count: an elastic job's size is in its spec.
+pub fn pods_ended(job: &Job, workload: &Workload) -> i32 {
+    let is_ending = !job::is_elastic(job) && job::pods_left(job) < job::pod_count(job);
+    workload.spec.pod_sets.first().filter(|_| is_ending).map_or(0, |set| (set.count - job::pods_left(job)).max(0))
+}
+
+/// Quota that was given back is not taken again without an admission.
+fn reclaim(job: &Job, workload: &Workload, status: &WorkloadStatus) -> Option<Step> {
+    let (ended, told) = (pods_ended(job, workload), status.reclaimable_pods.first().map_or(0, |it| it.count));
+    (ended > told || ended < told && status.admission.is_none()).then_some(Step::Reclaim(ended))
+}
+
+fn priority_class(workload: &Workload) -> Option<&String> {
+    workload.spec.priority_class_ref.as_ref().filter(|it| it.group == GROUP).map(|it| &it.name)
+}
+
+fn is_relabelled(job: &Job, workload: &Workload) -> bool {
+    job.labels().get(job::PRIORITY_LABEL) != priority_class(workload)
+        || workload::passed_on(job.annotations()) != workload::passed_on(workload.annotations())
 }
 
 #[cfg(test)]
@@ -130,7 +202,7 @@ mod tests {
         let mut job =
             json!({ "metadata": metadata, "spec": { "suspend": true, "parallelism": 2, "template": template } });
         let id = JobId { key: Key::new("team", "j"), uid: "u".into() };
-        let mut workload = json!(workload::new(&id, &from_value(job.clone()).unwrap()));
+        let mut workload = json!(workload::new(&id, &from_value(job.clone()).unwrap(), None));
         job_patches.iter().for_each(|patch| json_patch::merge(&mut job, patch));
         workload_patches.iter().for_each(|patch| json_patch::merge(&mut workload, patch));
         next(from_value::<Option<_>>(job).unwrap().as_ref(), from_value::<Option<_>>(workload).unwrap().as_ref())
@@ -144,7 +216,7 @@ mod tests {
     }
 
     fn admitted(and: &[&str]) -> Value {
-        let mut patch = with(&[&[ADMITTED], and].concat());
+        let mut patch = with(&[&[QUOTA_RESERVED, ADMITTED], and].concat());
         patch["status"]["admission"] = json!({ "clusterQueue": "cq", "podSetAssignments": [{ "count": 2 }] });
         patch
     }
@@ -188,8 +260,41 @@ mod tests {
     #[test]
     fn a_job_edited_after_admission_is_resubmitted_and_only_then_released() {
         assert_eq!(step(&[spec("parallelism", 1)], &[admitted(&[])]), Some(Resubmit));
-        assert_eq!(step(&[], &[admitted(&[]), json!({ "metadata": { "generation": 2 } })]), Some(Release));
+        assert_eq!(step(&[], &[admitted(&[]), json!({ "metadata": { "generation": 2 } })]), Some(Start));
+        let resubmitted = json!({ "metadata": { "annotations": { RESUBMITTED_ANNOTATION: "2" } } });
+        assert_eq!(step(&[], &[admitted(&[]), resubmitted]), Some(Release));
         assert_eq!(step(&[spec("parallelism", 3)], &[]), Some(Resubmit));
+    }
+
+    #[test]
+    fn a_job_waits_for_its_checks_and_reports_its_pods() {
+        let mut reserved = admitted(&[]);
+        reserved["status"]["conditions"].as_array_mut().unwrap().pop();
+        assert_eq!(step(&[], &[reserved]), None);
+        let status = |status| json!({ "spec": { "completions": 3 }, "status": status });
+        assert_eq!(
+            step(&[running(), status(json!({ "ready": 2, "succeeded": 1 }))], &[admitted(&[])]),
+            Some(Ready(true))
+        );
+        assert_eq!(step(&[running(), status(json!({ "ready": 1 }))], &[admitted(&[PODS_READY])]), Some(Ready(false)));
+        assert_eq!(step(&[running(), status(json!({ "succeeded": 2 }))], &[admitted(&[])]), Some(Reclaim(1)));
+    }
+
+    #[test]
+    fn a_healthy_job_is_not_reported_unready_while_it_replaces_pods_or_waits_to_grow() {
+        let ready = [admitted(&[PODS_READY])];
+        let many = json!({ "spec": { "completions": 999 }, "status": { "ready": 1, "succeeded": 50 } });
+        assert_eq!(step(&[running(), many], &ready), None);
+        let elastic = json!({ "metadata": { "annotations": { job::ELASTIC: "true" } }, "status": { "ready": 2 } });
+        assert_eq!(step(&[running(), elastic, spec("parallelism", 8)], &ready), None);
+    }
+
+    #[test]
+    fn a_count_of_ended_pods_that_is_too_high_is_lowered_only_while_it_waits() {
+        let told = json!({ "status": { "reclaimablePods": [{ "name": "main", "count": 3 }] } });
+        let ending = json!({ "spec": { "completions": 4 }, "status": { "succeeded": 3 } });
+        assert_eq!(step(std::slice::from_ref(&ending), std::slice::from_ref(&told)), Some(Reclaim(1)));
+        assert_eq!(step(&[running(), ending], &[admitted(&[PODS_READY]), told]), None);
     }
 
     #[test]

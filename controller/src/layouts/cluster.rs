@@ -139,7 +139,7 @@ impl Cluster {
 
     pub fn class(&mut self, key: Key, class: Option<DeviceClass>) {
         let digest = |spec: k8s_openapi::api::resource::v1::DeviceClassSpec| Class {
-            selectors: needs::expressions(&spec.selectors).collect(),
+            selectors: crate::selector::expressions(&spec.selectors).collect(),
             resource: spec.extended_resource_name,
         };
         set(&mut self.classes, key.name, class.and_then(|class| class.spec).map(digest));

@@ -29,13 +29,11 @@ use kube::{
 use serde_json::json;
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 
-use crate::watch::updates;
+use crate::{selector::STACK, watch::updates};
 
 /// Between passes, while a pod waits or a request stands.
 const PASS: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(10);
-/// For the CEL library, which recurses.
-const STACK: usize = 64 << 20;
 
 pub async fn run(client: Client) {
     let all = Config::default;

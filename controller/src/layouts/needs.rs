@@ -11,11 +11,15 @@ use berth_planner::{
     Amount,
     layouts::{Ask, Group, Need, Pod},
 };
-use k8s_openapi::api::resource::v1::{DeviceClaim, DeviceRequest, DeviceSelector, DeviceSubRequest};
+use k8s_openapi::api::resource::v1::{DeviceClaim, DeviceSubRequest};
 
 use super::{
     cluster::{Claim, Class},
     selectors::Pass,
+};
+use crate::{
+    claims::{alternatives, at_least},
+    selector::expressions,
 };
 
 /// The attributes that the devices of one card, and no others, have in common.
@@ -23,10 +27,6 @@ const OF_ONE_CARD: [&str; 2] = ["gpu.nvidia.com/parentUUID", "resource.kubernete
 
 pub fn count(amount: Amount) -> u32 {
     (amount.0 / 1000).try_into().unwrap_or(u32::MAX)
-}
-
-pub fn expressions(selectors: &Option<Vec<DeviceSelector>>) -> impl Iterator<Item = String> {
-    selectors.iter().flatten().filter_map(|selector| Some(selector.cel.as_ref()?.expression.clone()))
 }
 
 /// `claims` says of each whether this pod is the first to want it. `None` for a pod that needs no accelerator.
@@ -69,20 +69,6 @@ fn group(claim: &DeviceClaim, request: &str, first: usize) -> Option<Group> {
     })
 }
 
-/// Admin access takes nothing.
-fn alternatives(request: &DeviceRequest) -> impl Iterator<Item = DeviceSubRequest> {
-    let exact =
-        request.exactly.clone().filter(|exact| exact.admin_access != Some(true)).map(|exact| DeviceSubRequest {
-            device_class_name: exact.device_class_name,
-            selectors: exact.selectors,
-            allocation_mode: exact.allocation_mode,
-            count: exact.count,
-            capacity: exact.capacity,
-            ..DeviceSubRequest::default()
-        });
-    exact.into_iter().chain(request.first_available.clone().into_iter().flatten())
-}
-
 /// `None` for a request whose selectors name neither of the accelerators' drivers.
 fn ask(request: &DeviceSubRequest, classes: &BTreeMap<String, Class>, pass: &mut Pass<'_>) -> Option<Ask> {
     let mut all = classes.get(&request.device_class_name)?.selectors.clone();
@@ -90,7 +76,7 @@ fn ask(request: &DeviceSubRequest, classes: &BTreeMap<String, Class>, pass: &mut
     all.iter().any(|it| it.contains(GPU_DRIVER) || it.contains(TPU_DRIVER)).then_some(())?;
     let memory = request.capacity.as_ref().and_then(|capacity| capacity.requests.as_ref()?.get("memory"));
     let memory = memory.and_then(|memory| quantity::bytes(&memory.0).ok());
-    all.extend(memory.map(crate::claims::at_least));
+    all.extend(memory.map(at_least));
     let count = (request.allocation_mode.as_deref() != Some("All"))
         .then(|| request.count.unwrap_or(1).try_into().unwrap_or(u32::MAX));
     Some(Ask { count, limit: None, selector: Some(pass.selector(all)), memory })

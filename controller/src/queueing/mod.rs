@@ -1,70 +1,103 @@
 //! Feeds the planner from watches, and writes what it decides.
 //!
 //! ```text
-//! watches ──► Model (digests, planner) ──► decisions ──► admissions: written at once
-//!                                                   └──► reasons, queue status: merged, written after
+//! watches ──► Model (records, planner) ──► admissions, evictions: written at once
+//!                                     └──► reasons, queues' status, Events: merged, written after
 //! ```
 //!
 //! The loop never waits for a write. Each write names the version that it was worked out from, and one that comes
 //! too late is dropped: the newer version is on its way through the watch, and is decided afresh.
 
+mod lifecycle;
+mod metrics;
 mod model;
-mod status;
+mod queue_status;
+mod record;
 mod wording;
 mod writer;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use futures::StreamExt;
-use kube::{Client, runtime::watcher::Config};
-use model::Model;
-use writer::{Target, Write};
+use berth_planner::Key;
+use futures::{StreamExt, stream};
+use kube::{Client, runtime::watcher::Config as Filter};
+pub use model::{Model, Waiting};
+use tokio::{
+    sync::{Mutex, mpsc, oneshot},
+    time::sleep,
+};
+use writer::Writer;
 
-use crate::{watch::updates, work_queue::WorkQueue};
+use crate::{clock, config::Config, watch::updates, work_queue::WorkQueue};
 
-/// How long a cosmetic write waits for a newer one to replace it.
-const MERGE_WINDOW: Duration = Duration::from_millis(250);
 const BATCH: usize = 1024;
 
-pub async fn run(client: Client) {
-    let admissions = WorkQueue::<Target, Write>::new(Duration::ZERO);
-    let reports = WorkQueue::<Target, Write>::new(MERGE_WINDOW);
-    let write = |target, write| writer::write(&client, target, write);
+type Question = Box<dyn FnOnce(&mut Model) + Send>;
 
+/// Where the servers ask the model. Questions wait while it is being built.
+pub struct Desk {
+    sender: mpsc::Sender<Question>,
+    receiver: Mutex<mpsc::Receiver<Question>>,
+}
+
+impl Default for Desk {
+    fn default() -> Self {
+        let (sender, receiver) = mpsc::channel(64);
+        Self { sender, receiver: receiver.into() }
+    }
+}
+
+impl Desk {
+    /// `None` if there is no answer in time.
+    pub async fn ask<T: Send + 'static>(&self, question: impl FnOnce(&mut Model) -> T + Send + 'static) -> Option<T> {
+        let (sender, answer) = oneshot::channel();
+        self.sender.try_send(Box::new(|model| drop(sender.send(question(model))))).ok()?;
+        tokio::time::timeout(Duration::from_secs(8), answer).await.ok()?.ok()
+    }
+}
+
+/// With `checked` it decides, and tells there of each workload that has admission checks. Without, it only answers.
+pub async fn run(client: &Client, config: &Arc<Config>, desk: &Desk, checked: Option<&WorkQueue<Key, ()>>) {
+    let (writer, all) = (Writer::new(client), Filter::default);
     let watches = [
-        updates(&client, Config::default(), Model::namespace),
-        updates(&client, Config::default(), Model::flavor),
-        updates(&client, Config::default(), Model::cluster_queue),
-        updates(&client, Config::default(), Model::local_queue),
-        updates(&client, Config::default(), Model::workload),
-        updates(&client, Config::default(), Model::claim_template),
-        updates(&client, Config::default(), Model::claim),
-        updates(&client, Config::default(), Model::slice),
+        updates(client, all(), Model::namespace),
+        updates(client, all(), Model::flavor),
+        updates(client, all(), Model::check),
+        updates(client, all(), Model::cohort),
+        updates(client, all(), Model::cluster_queue),
+        updates(client, all(), Model::local_queue),
+        updates(client, all(), Model::priority_class),
+        updates(client, all(), Model::workload),
+        updates(client, all(), Model::claim_template),
+        updates(client, all(), Model::claim),
+        updates(client, all(), Model::device_class),
+        updates(client, all(), Model::slice),
+        updates(client, all(), Model::node),
+        updates(client, all(), Model::limit_range),
+        updates(client, all(), Model::runtime_class),
     ];
     let decide = async {
-        let (mut model, mut unsynced) = (Model::default(), watches.len());
-        let mut batches = futures::stream::select_all(watches).ready_chunks(BATCH);
-        while let Some(batch) = batches.next().await {
-            for update in batch {
-                match update {
+        let (mut model, mut unsynced) = (Model::new(config.clone(), checked.is_some()), watches.len());
+        let (mut batches, mut questions) =
+            (stream::select_all(watches).ready_chunks(BATCH), desk.receiver.lock().await);
+        loop {
+            let pause =
+                model.deadline().filter(|_| unsynced == 0).map(|deadline| deadline.saturating_sub(clock::now()));
+            tokio::select! {
+                Some(batch) = batches.next() => batch.into_iter().for_each(|update| match update {
                     Some(apply) => apply(&mut model),
                     None => unsynced -= 1,
-                }
+                }),
+                Some(question) = questions.recv(), if unsynced == 0 => question(&mut model),
+                () = sleep(pause.unwrap_or_default().min(Duration::from_hours(1))), if pause.is_some() => {}
             }
-            if unsynced > 0 {
-                continue;
-            }
-            for (target, write) in model.decide() {
-                match write {
-                    Some(write) if write.urgent => {
-                        reports.cancel(&target);
-                        admissions.push(target, write);
-                    }
-                    Some(write) => reports.push(target, write),
-                    None => reports.cancel(&target),
-                }
+            if unsynced == 0 {
+                let output = model.decide(clock::now());
+                output.writes.into_iter().for_each(|(target, write)| writer.push(target, write));
+                output.news.into_iter().for_each(|news| writer.tell(news));
+                output.checked.into_iter().for_each(|key| checked.into_iter().for_each(|it| it.push(key.clone(), ())));
             }
         }
     };
-    tokio::join!(decide, admissions.run(16, write), reports.run(4, write));
+    tokio::join!(decide, writer.run());
 }

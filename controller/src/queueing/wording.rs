@@ -1,88 +1,189 @@
 //! The planner's reasons in words. Each comes with Kueue's name for it, which programs match on.
+//!
+//! Some messages are matched on too, by Kueue's own tests and by its users' alerts. Those keep its formats.
 
 use berth_api::{
     kueue::conditions::{EXCEEDS_MAX_QUOTA, MISCONFIGURED, NO_MATCHING_FLAVOR},
     quantity::format,
 };
-use berth_planner::{Inactive, Obstacle, Reason};
+use berth_planner::{Flaw, Inactive, MAX_DEPTH, Obstacle, Reason, Right, Trouble};
+
+use crate::clock;
+
+const WAITING: &str = "WaitingForQuota";
 
 pub fn waiting(reason: &Reason) -> (&'static str, String) {
     match reason {
-        Reason::Inactive => ("Deactivated", "spec.active is false; set it to true to join the queue".into()),
         Reason::Invalid(why) => (MISCONFIGURED, why.clone()),
-        Reason::NoLocalQueue(name) => (
+        Reason::Resting => {
+            ("PendingEvaluation", "It waits for the end of its back-off, or for a check to be reset".into())
+        }
+        Reason::QueueInactive(Inactive::NoLocalQueue(name)) => (
             MISCONFIGURED,
             format!("spec.queueName: this namespace has no LocalQueue {name:?}; create it, or correct the name"),
         ),
-        Reason::QueueInactive(inactive) => match activity(Some(inactive), false) {
-            ("Stopped", message) => ("Suspended", message),
-            (_, message) => (MISCONFIGURED, message),
-        },
-        Reason::NamespaceNotSelected { cluster_queue } => (
+        Reason::QueueInactive(Inactive::LocalQueueStopped(name)) => {
+            ("Suspended", format!("LocalQueue {name} is inactive"))
+        }
+        Reason::QueueInactive(Inactive::NoClusterQueue(name)) => {
+            (MISCONFIGURED, format!("ClusterQueue {name} does not exist; create it"))
+        }
+        Reason::QueueInactive(Inactive::ClusterQueue(name, _)) => {
+            ("Suspended", format!("ClusterQueue {name} is inactive"))
+        }
+        Reason::NamespaceNotSelected { cluster_queue: name } => (
+            MISCONFIGURED,
+            format!("spec.namespaceSelector of ClusterQueue {name} leaves this namespace out; {{}} selects all"),
+        ),
+        Reason::NotCovered { pod_set, resource } => {
+            let why = format!("resource {resource} unavailable in ClusterQueue; add it to spec.resourceGroups");
+            (NO_MATCHING_FLAVOR, unassigned(pod_set, &why))
+        }
+        Reason::UnknownAmount { cluster_queue: name, resource } => (
             MISCONFIGURED,
             format!(
-                "spec.namespaceSelector of ClusterQueue {cluster_queue} leaves this namespace out; {{}} selects all"
+                "ClusterQueue {name} counts {resource}, and a claim asks for All, of which no node has any; give a count"
             ),
         ),
-        Reason::NotCovered { cluster_queue, resource } => (
-            NO_MATCHING_FLAVOR,
-            format!("ClusterQueue {cluster_queue} has no quota for {resource}; add it to spec.resourceGroups"),
+        Reason::Behind { cluster_queue: name } => {
+            (WAITING, format!("An earlier workload waits in ClusterQueue {name}, which is StrictFIFO"))
+        }
+        Reason::Promised { victims: 0 } => {
+            ("WaitingForPreemptedWorkloads", "It gets the quota of workloads that are being evicted".into())
+        }
+        Reason::Promised { victims } => (
+            "WaitingForPreemptedWorkloads",
+            format!("There is insufficient unused quota. Pending the preemption of {victims} workload(s)"),
         ),
-        Reason::UnknownAmount { cluster_queue, resource } => (
-            MISCONFIGURED,
-            format!("ClusterQueue {cluster_queue} counts {resource}, so a claim cannot ask for All; give a count"),
-        ),
-        Reason::Behind { cluster_queue } => (
-            "WaitingForQuota",
-            format!("An earlier workload waits in ClusterQueue {cluster_queue}, which is StrictFIFO"),
-        ),
+        Reason::PreemptionGated => {
+            ("AdmissionGated", "It would have to preempt, and one of spec.preemptionGates is closed".into())
+        }
+        Reason::OthersNotReady => {
+            ("WaitingForPodsReady", "The pods of another admitted workload are not all ready yet".into())
+        }
+        Reason::BudgetSpent { queue, until } => {
+            let kind = if queue.namespace.is_empty() { "ClusterQueue" } else { "LocalQueue" };
+            (
+                WAITING,
+                format!("{kind} {} has spent its berth.dev/gpu-hours until {}", queue.name, clock::stamp(*until).0),
+            )
+        }
         Reason::NoFlavor { pod_set, obstacles } => {
-            let any = |test: fn(&Obstacle) -> bool| obstacles.iter().any(|(_, obstacle)| test(obstacle));
-            let reason = if any(|it| matches!(it, Obstacle::QuotaInUse { .. })) {
-                "WaitingForQuota"
-            } else if any(|it| matches!(it, Obstacle::OverQuota { .. })) {
+            let is_over =
+                |flavor| obstacles.iter().any(|it| it.0 == flavor && matches!(it.1, Obstacle::OverQuota { .. }));
+            let reason = if obstacles.iter().any(|it| matches!(it.1, Obstacle::QuotaInUse { .. }) && !is_over(&*it.0)) {
+                WAITING
+            } else if obstacles.iter().any(|it| is_over(&*it.0)) {
                 EXCEEDS_MAX_QUOTA
             } else {
                 NO_MATCHING_FLAVOR
             };
-            let each: Vec<_> = obstacles.iter().map(|(flavor, it)| obstacle(flavor, it)).collect();
-            (reason, format!("Pod set {pod_set} {}", each.join("; ")))
+            (
+                reason,
+                unassigned(
+                    pod_set,
+                    &Vec::from_iter(obstacles.iter().map(|(flavor, it)| obstacle(flavor, it))).join(", "),
+                ),
+            )
         }
     }
+}
+
+/// For an Event, whose words need not be Kueue's.
+pub fn waiting_in_full(reason: &Reason) -> String {
+    match reason {
+        Reason::QueueInactive(why @ Inactive::ClusterQueue(..)) => activity(Some(why), false).1,
+        _ => waiting(reason).1,
+    }
+}
+
+fn unassigned(pod_set: &str, why: &str) -> String {
+    format!("couldn't assign flavors to pod set {pod_set}: {why}")
 }
 
 fn obstacle(flavor: &str, obstacle: &Obstacle) -> String {
     match obstacle {
-        Obstacle::Taint(key) => format!("does not tolerate the taint {key} of flavor {flavor}"),
-        Obstacle::NodeSelector => format!("selects other nodes than those of flavor {flavor}"),
-        Obstacle::OverQuota { resource, needed, quota } | Obstacle::QuotaInUse { resource, needed, quota } => {
-            let than = if let Obstacle::OverQuota { .. } = obstacle { "the whole" } else { "is free of the" };
-            let (needed, quota) = (format(resource, needed.0), format(resource, quota.0));
-            format!("needs {needed} {resource}, more than {than} quota of {quota} in flavor {flavor}")
+        Obstacle::Taint(key) => format!("untolerated taint {key} in flavor {flavor}"),
+        Obstacle::NodeSelector => format!("flavor {flavor} doesn't match node affinity"),
+        Obstacle::Replaced => format!("the workload that it grows from is not in flavor {flavor}"),
+        Obstacle::QuotaInUse { resource, missing, .. } => {
+            format!(
+                "insufficient unused quota for {resource} in flavor {flavor}, {} more needed",
+                format(resource, missing.0)
+            )
+        }
+        Obstacle::OverQuota { resource, earlier, needed, most } => {
+            let [earlier, needed, most] = [earlier, needed, most].map(|it| format(resource, it.0));
+            format!(
+                "insufficient quota for {resource} in flavor {flavor}, previously considered podsets requests ({earlier}) + \
+                 current podset request ({needed}) > maximum capacity ({most})"
+            )
         }
     }
 }
 
+/// Its name, and its words.
+pub fn right(right: Right) -> (&'static str, &'static str) {
+    match right {
+        Right::WithinQueue => ("InClusterQueue", "prioritization in the ClusterQueue"),
+        Right::Reclaim => ("InCohortReclamation", "reclamation within the cohort"),
+        Right::WhileBorrowing => ("InCohortReclaimWhileBorrowing", "reclamation within the cohort while borrowing"),
+        Right::FairSharing => ("InCohortFairSharing", "Fair Sharing within the cohort"),
+    }
+}
+
+/// The paths are the preemptor's and the victim's, from their root to their queues.
+pub fn preemption(by: Right, uid: &str, job_uid: Option<&str>, [own, victims]: [String; 2]) -> String {
+    let (job_uid, why) = (job_uid.unwrap_or("UNKNOWN"), right(by).1);
+    format!(
+        "Preempted to accommodate a workload (UID: {uid}, JobUID: {job_uid}) due to {why}; preemptor path: {own}; preemptee path: {victims}"
+    )
+}
+
 /// The Active condition of a ClusterQueue, or of a LocalQueue.
-pub fn activity(inactive: Option<&Inactive>, local: bool) -> (&'static str, String) {
-    let own = |reason| if local { "ClusterQueueIsInactive" } else { reason };
+pub fn activity(inactive: Option<&Inactive>, is_local: bool) -> (&'static str, String) {
     match inactive {
-        None => ("Ready", "Workloads can be admitted".into()),
-        Some(Inactive::LocalQueueStopped) => {
-            ("Stopped", "The LocalQueue is stopped; set spec.stopPolicy to None".into())
-        }
+        None => (
+            "Ready",
+            if is_local { "Can submit new workloads to localQueue" } else { "Can admit new workloads" }.into(),
+        ),
+        Some(Inactive::LocalQueueStopped(_) | Inactive::NoLocalQueue(_)) => ("Stopped", "LocalQueue is stopped".into()),
         Some(Inactive::NoClusterQueue(name)) => {
             ("ClusterQueueDoesNotExist", format!("ClusterQueue {name} does not exist; create it"))
         }
-        Some(Inactive::ClusterQueueStopped(name)) => {
-            (own("Stopped"), format!("ClusterQueue {name} is stopped; set spec.stopPolicy to None"))
+        Some(Inactive::ClusterQueue(name, why)) => {
+            let (reason, message) = trouble(why);
+            (if is_local { "ClusterQueueIsInactive" } else { reason }, format!("ClusterQueue {name} {message}"))
         }
-        Some(Inactive::Faulty { cluster_queue, fault }) => {
-            (own("Invalid"), format!("ClusterQueue {cluster_queue}: {fault}"))
+    }
+}
+
+fn trouble(trouble: &Trouble) -> (&'static str, String) {
+    match trouble {
+        Trouble::Terminating => ("Terminating", "is being deleted, once its workloads have ended".into()),
+        Trouble::Stopped => ("Stopped", "is stopped; set spec.stopPolicy to None".into()),
+        Trouble::Faulty(fault) => ("Invalid", format!("is invalid: {fault}")),
+        Trouble::NoFlavor(name) => {
+            ("FlavorNotFound", format!("uses ResourceFlavor {name}, which does not exist; create it"))
         }
-        Some(Inactive::NoFlavor { cluster_queue, flavor }) => (
-            own("FlavorNotFound"),
-            format!("ClusterQueue {cluster_queue} uses ResourceFlavor {flavor}, which does not exist; create it"),
+        Trouble::NoCheck(name) => {
+            ("AdmissionCheckNotFound", format!("uses AdmissionCheck {name}, which does not exist; create it"))
+        }
+        Trouble::CheckInactive(name) => {
+            ("AdmissionCheckInactive", format!("uses AdmissionCheck {name}, whose status is not Active"))
+        }
+        Trouble::Tree(Flaw::Cycle(all)) => (
+            "CohortCycle",
+            format!(
+                "is under the cohorts {}, which are each other's parents; change a spec.parentName",
+                all.join(", ")
+            ),
         ),
+        Trouble::Tree(Flaw::TooDeep(name)) => {
+            ("Invalid", format!("is under Cohort {name}, which has over {MAX_DEPTH} above it"))
+        }
+        Trouble::Tree(Flaw::Faulty(name, fault)) => {
+            ("Invalid", format!("is under Cohort {name}, which is invalid: {fault}"))
+        }
     }
 }

@@ -1,21 +1,41 @@
 //! The one path by which decisions reach the API server.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use anyhow::{Context, Result};
-use berth_api::kueue::{ClusterQueue, LocalQueue, Workload};
-use berth_planner::{Decision, Key};
-use kube::{
-    Api, Client,
-    api::{ApiResource, DynamicObject, Patch, PatchParams},
+use berth_api::{
+    events::{Recorder, Severity},
+    kueue::{AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Workload},
+    report::describe,
 };
+use berth_planner::Key;
+use k8s_openapi::api::{batch::v1::Job, core::v1::ObjectReference};
+use kube::{
+    Client,
+    api::{ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, Preconditions},
+    core::Request,
+};
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+use tokio::sync::{Mutex, mpsc};
 
-use crate::work_queue::Next;
+use crate::work_queue::{Next, WorkQueue};
+
+/// Kueue's. Whoever removes an admission by server-side apply does so under this name, and removes only what it owns.
+const MANAGER: &str = "kueue-admission";
+/// How long a cosmetic write waits for a newer one to replace it.
+const MERGE_WINDOW: Duration = Duration::from_millis(100);
+/// Events beyond this many that wait are dropped.
+const MOST_NEWS: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
+    AdmissionCheck,
     ClusterQueue,
+    Cohort,
+    Job,
     LocalQueue,
+    ResourceFlavor,
     Workload,
 }
 
@@ -25,22 +45,23 @@ pub struct Target {
     pub key: Key,
 }
 
-impl Target {
-    pub fn of(decision: &Decision) -> Self {
-        let (kind, key) = match decision {
-            Decision::Admit(key, _) | Decision::Deactivate(key) | Decision::Wait(key, _) => {
-                (Kind::Workload, key.clone())
-            }
-            Decision::ClusterQueueStatus(name, _) => (Kind::ClusterQueue, Key::new("", name)),
-            Decision::LocalQueueStatus(key, _) => (Kind::LocalQueue, key.clone()),
-        };
-        Self { kind, key }
-    }
-}
-
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} {}", self.kind, self.key)
+    }
+}
+
+impl Target {
+    fn resource(&self) -> ApiResource {
+        match self.kind {
+            Kind::AdmissionCheck => ApiResource::erase::<AdmissionCheck>(&()),
+            Kind::ClusterQueue => ApiResource::erase::<ClusterQueue>(&()),
+            Kind::Cohort => ApiResource::erase::<Cohort>(&()),
+            Kind::Job => ApiResource::erase::<Job>(&()),
+            Kind::LocalQueue => ApiResource::erase::<LocalQueue>(&()),
+            Kind::ResourceFlavor => ApiResource::erase::<ResourceFlavor>(&()),
+            Kind::Workload => ApiResource::erase::<Workload>(&()),
+        }
     }
 }
 
@@ -48,22 +69,110 @@ impl fmt::Display for Target {
 pub struct Write {
     /// Whether pods start or stop by it.
     pub urgent: bool,
-    /// A merge patch of the status, with the version that it applies to.
-    pub patch: serde_json::Value,
+    pub uid: String,
+    /// The object's resource version. A deletion goes by the UID alone.
+    pub version: String,
+    pub change: Change,
 }
 
-pub async fn write(client: &Client, target: Target, write: Write) -> Result<Next> {
-    let namespaced = |resource| Api::namespaced_with(client.clone(), &target.key.namespace, &resource);
-    let api: Api<DynamicObject> = match target.kind {
-        Kind::ClusterQueue => Api::all_with(client.clone(), &ApiResource::erase::<ClusterQueue>(&())),
-        Kind::LocalQueue => namespaced(ApiResource::erase::<LocalQueue>(&())),
-        Kind::Workload => namespaced(ApiResource::erase::<Workload>(&())),
-    };
-    match api.patch_status(&target.key.name, &PatchParams::default(), &Patch::Merge(&write.patch)).await {
-        Ok(_) if write.patch["status"].get("admission").is_some() => tracing::info!(workload = %target.key, "admitted"),
-        Ok(_) => {}
-        Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {}
-        Err(error) => return Err(error).context("writing the status"),
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    /// A merge patch of the object.
+    Object(Value),
+    /// A merge patch of its status.
+    Status(Value),
+    /// All of its status that is the controller's.
+    Apply(Value),
+    Delete,
+}
+
+/// An Event.
+pub struct News {
+    pub about: Target,
+    pub uid: String,
+    pub severity: Severity,
+    pub reason: String,
+    pub note: String,
+}
+
+pub struct Writer {
+    client: Client,
+    urgent: WorkQueue<Target, Write>,
+    cosmetic: WorkQueue<Target, Write>,
+    news: (mpsc::Sender<News>, Mutex<mpsc::Receiver<News>>),
+}
+
+impl Writer {
+    pub fn new(client: &Client) -> Self {
+        let (sender, receiver) = mpsc::channel(MOST_NEWS);
+        let (urgent, cosmetic) = (WorkQueue::new(Duration::ZERO), WorkQueue::new(MERGE_WINDOW));
+        Self { client: client.clone(), urgent, cosmetic, news: (sender, receiver.into()) }
     }
-    Ok(Next::Done)
+
+    /// Replaces the object's write that has yet to begin.
+    pub fn push(&self, target: Target, write: Option<Write>) {
+        for (queue, is_urgent) in [(&self.urgent, true), (&self.cosmetic, false)] {
+            match write.as_ref().filter(|write| write.urgent == is_urgent) {
+                Some(write) => queue.push(target.clone(), write.clone()),
+                None => queue.cancel(&target),
+            }
+        }
+    }
+
+    pub fn tell(&self, news: News) {
+        if self.news.0.try_send(news).is_err() {
+            tracing::debug!("an Event was dropped");
+        }
+    }
+
+    pub async fn run(&self) {
+        let write = |target, write| self.write(target, write);
+        let recorder = Recorder { client: self.client.clone(), reporter: "berth-controller" };
+        let events = async {
+            let mut all = self.news.1.lock().await;
+            while let Some(News { about, uid, severity, reason, note }) = all.recv().await {
+                let (ApiResource { api_version, kind, .. }, Key { namespace, name }) = (about.resource(), about.key);
+                let [api_version, kind, namespace, name, uid] = [api_version, kind, namespace, name, uid].map(Some);
+                let about = ObjectReference { api_version, kind, namespace, name, uid, ..ObjectReference::default() };
+                recorder.tell(about, severity, &reason, &note).await;
+            }
+        };
+        tokio::join!(self.urgent.run(16, write), self.cosmetic.run(4, write), events);
+    }
+
+    async fn write(&self, target: Target, Write { uid, version, change, .. }: Write) -> Result<Next> {
+        let (resource, Key { namespace, name }) = (target.resource(), &target.key);
+        let namespace = Some(namespace.as_str()).filter(|it| !it.is_empty());
+        let request = Request::new(<DynamicObject as kube::Resource>::url_path(&resource, namespace));
+        let (merge, metadata) = (PatchParams::apply(MANAGER), json!({ "name": name, "resourceVersion": version }));
+        let request = match change {
+            Change::Object(mut patch) => {
+                patch["metadata"]["resourceVersion"] = version.into();
+                request.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch))
+            }
+            Change::Status(status) => request.patch_subresource(
+                "status",
+                name,
+                &merge,
+                &Patch::Merge(json!({ "metadata": metadata, "status": status })),
+            ),
+            Change::Apply(status) => {
+                let object = json!({ "apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata, "status": status });
+                request.patch_subresource("status", name, &merge.force(), &Patch::Apply(object))
+            }
+            Change::Delete => {
+                let preconditions = Some(Preconditions { uid: Some(uid.clone()), resource_version: None });
+                request.delete(name, &DeleteParams { preconditions, ..DeleteParams::background() })
+            }
+        };
+        match self.client.request::<IgnoredAny>(request?).await {
+            Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => Ok(Next::Done),
+            Err(error @ kube::Error::Api(_)) => {
+                let note = format!("Berth cannot write it, and keeps trying: {}", describe(&error));
+                self.tell(News { about: target, uid, severity: Severity::Warning, reason: "WriteFailed".into(), note });
+                Err(error).context("writing it")
+            }
+            result => result.map(|_| Next::Done).context("writing it"),
+        }
+    }
 }

@@ -2,8 +2,2448 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  name: admissionchecks.kueue.x-k8s.io
+spec:
+  conversion:
+    strategy: None
+  group: kueue.x-k8s.io
+  names:
+    kind: AdmissionCheck
+    plural: admissionchecks
+    shortNames:
+    - ac
+    singular: admissioncheck
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns: null
+    deprecated: true
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: What a workload must pass after it has got quota, and before it runs.
+        properties:
+          spec:
+            description: Who carries the check out.
+            properties:
+              controllerName:
+                maxLength: 253
+                minLength: 1
+                type: string
+                x-kubernetes-validations:
+                - message: cannot be changed; delete the object and create it again
+                  rule: self == oldSelf
+              parameters:
+                description: An object of the whole cluster, for the check's controller to read.
+                nullable: true
+                properties:
+                  apiGroup:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  kind:
+                    maxLength: 63
+                    pattern: ^[A-Za-z]([-A-Za-z0-9]*[A-Za-z0-9])?$
+                    type: string
+                  name:
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                required:
+                - apiGroup
+                - kind
+                - name
+                type: object
+              retryDelayMinutes:
+                type: integer
+            required:
+            - controllerName
+            type: object
+          status:
+            nullable: true
+            properties:
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      maxLength: 316
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                maxItems: 16
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+            type: object
+        required:
+        - spec
+        title: AdmissionCheck
+        type: object
+    served: true
+    storage: false
+    subresources:
+      status: {}
+  - name: v1beta2
+    schema:
+      openAPIV3Schema:
+        description: What a workload must pass after it has got quota, and before it runs.
+        properties:
+          spec:
+            description: Who carries the check out.
+            properties:
+              controllerName:
+                maxLength: 253
+                minLength: 1
+                type: string
+                x-kubernetes-validations:
+                - message: cannot be changed; delete the object and create it again
+                  rule: self == oldSelf
+              parameters:
+                description: An object of the whole cluster, for the check's controller to read.
+                nullable: true
+                properties:
+                  apiGroup:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  kind:
+                    maxLength: 63
+                    pattern: ^[A-Za-z]([-A-Za-z0-9]*[A-Za-z0-9])?$
+                    type: string
+                  name:
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                required:
+                - apiGroup
+                - kind
+                - name
+                type: object
+            required:
+            - controllerName
+            type: object
+          status:
+            nullable: true
+            properties:
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      maxLength: 316
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                maxItems: 16
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+            type: object
+        required:
+        - spec
+        title: AdmissionCheck
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: clusterqueues.kueue.x-k8s.io
+spec:
+  conversion:
+    strategy: Webhook
+  group: kueue.x-k8s.io
+  names:
+    kind: ClusterQueue
+    plural: clusterqueues
+    shortNames:
+    - cq
+    singular: clusterqueue
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.cohort
+      name: Cohort
+      type: string
+    - jsonPath: .spec.queueingStrategy
+      name: Strategy
+      priority: 1
+      type: string
+    - jsonPath: .status.pendingWorkloads
+      name: Pending Workloads
+      type: integer
+    - jsonPath: .status.admittedWorkloads
+      name: Admitted Workloads
+      priority: 1
+      type: integer
+    deprecated: true
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: A pool of quota, and the workloads that wait for it.
+        properties:
+          spec:
+            default: {}
+            description: The quota, and who may use it in what order.
+            properties:
+              admissionChecks:
+                items:
+                  type: string
+                type: array
+              admissionChecksStrategy:
+                nullable: true
+                properties:
+                  admissionChecks:
+                    description: A workload that has quota is admitted when it has passed these.
+                    items:
+                      properties:
+                        name:
+                          maxLength: 316
+                          minLength: 1
+                          type: string
+                        onFlavors:
+                          description: If any are given, the check is only for workloads that got one of them.
+                          items:
+                            maxLength: 253
+                            type: string
+                          maxItems: 64
+                          type: array
+                          x-kubernetes-list-type: set
+                      required:
+                      - name
+                      type: object
+                    maxItems: 64
+                    minItems: 1
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                required:
+                - admissionChecks
+                type: object
+              admissionScope:
+                nullable: true
+                properties:
+                  admissionMode:
+                    description: Whether the LocalQueue that has used the least of late comes first.
+                    enum:
+                    - UsageBasedAdmissionFairSharing
+                    - NoAdmissionFairSharing
+                    type: string
+                required:
+                - admissionMode
+                type: object
+              cohort:
+                description: The queues of a cohort lend each other what they do not use.
+                maxLength: 253
+                nullable: true
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+              concurrentAdmissionPolicy:
+                description: Not honoured.
+                nullable: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              fairSharing:
+                nullable: true
+                properties:
+                  weight:
+                    default: 1
+                    description: Twice the weight earns twice the share. The default is 1.
+                    maxLength: 64
+                    minimum: 0.0
+                    nullable: true
+                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                    x-kubernetes-int-or-string: true
+                type: object
+              flavorFungibility:
+                default:
+                  whenCanBorrow: MayStopSearch
+                  whenCanPreempt: TryNextFlavor
+                description: >-
+                  Whether a flavor is taken in which a workload would have to borrow or preempt,
+                  or the next ones are tried first.
+                properties:
+                  preference:
+                    description: Which is the better, when both are TryNextFlavor.
+                    enum:
+                    - BorrowingOverPreemption
+                    - PreemptionOverBorrowing
+                    - null
+                    nullable: true
+                    type: string
+                  whenCanBorrow:
+                    default: MayStopSearch
+                    enum:
+                    - MayStopSearch
+                    - TryNextFlavor
+                    - Borrow
+                    type: string
+                  whenCanPreempt:
+                    default: TryNextFlavor
+                    enum:
+                    - MayStopSearch
+                    - TryNextFlavor
+                    - Preempt
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: a preference needs both whenCanBorrow and whenCanPreempt to be TryNextFlavor
+                  rule: "!has(self.preference) || [self.whenCanBorrow, self.whenCanPreempt].all(it, it == 'TryNextFlavor')"
+              namespaceSelector:
+                description: "The namespaces that may use the queue: {} is all of them, and leaving it out is none."
+                properties:
+                  matchExpressions:
+                    items:
+                      properties:
+                        key:
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    maxItems: 64
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                type: object
+                x-kubernetes-map-type: atomic
+              preemption:
+                default:
+                  borrowWithinCohort:
+                    policy: Never
+                  reclaimWithinCohort: Never
+                  withinClusterQueue: Never
+                description: Whom a workload of this queue may preempt.
+                properties:
+                  borrowWithinCohort:
+                    default:
+                      policy: Never
+                    description: >-
+                      Whether a workload that itself borrows may preempt in other queues. Fair
+                      sharing has its own rules.
+                    properties:
+                      maxPriorityThreshold:
+                        description: The highest priority of a victim.
+                        format: int32
+                        nullable: true
+                        type: integer
+                      policy:
+                        default: Never
+                        enum:
+                        - Never
+                        - LowerPriority
+                        type: string
+                    type: object
+                  reclaimWithinCohort:
+                    default: Never
+                    description: Of the workloads of queues that are borrowing.
+                    enum:
+                    - Never
+                    - LowerPriority
+                    - Any
+                    type: string
+                  withinClusterQueue:
+                    default: Never
+                    enum:
+                    - Never
+                    - LowerPriority
+                    - LowerOrNewerEqualPriority
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: borrowWithinCohort needs a reclaimWithinCohort other than Never
+                  rule: self.reclaimWithinCohort != 'Never' || self.borrowWithinCohort.policy == 'Never'
+              queueingStrategy:
+                default: BestEffortFIFO
+                description: >-
+                  Whether a workload that does not fit holds up those behind it (StrictFIFO) or
+                  lets them pass.
+                enum:
+                - StrictFIFO
+                - BestEffortFIFO
+                type: string
+              resourceGroups:
+                items:
+                  description: Resources that a pod set takes from one and the same flavor.
+                  properties:
+                    coveredResources:
+                      items:
+                        maxLength: 317
+                        type: string
+                      maxItems: 64
+                      minItems: 1
+                      type: array
+                    flavors:
+                      description: Tried in this order.
+                      items:
+                        properties:
+                          name:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                          resources:
+                            description: One entry for each covered resource.
+                            items:
+                              properties:
+                                borrowingLimit:
+                                  description: The most that it may use beyond that. There is no limit unless one is given.
+                                  maxLength: 64
+                                  minimum: 0.0
+                                  nullable: true
+                                  pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                  x-kubernetes-int-or-string: true
+                                lendingLimit:
+                                  description: The most of its own that others may use.
+                                  maxLength: 64
+                                  minimum: 0.0
+                                  nullable: true
+                                  pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                  x-kubernetes-int-or-string: true
+                                name:
+                                  maxLength: 317
+                                  type: string
+                                nominalQuota:
+                                  description: What is its own.
+                                  maxLength: 64
+                                  minimum: 0.0
+                                  pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                  x-kubernetes-int-or-string: true
+                              required:
+                              - name
+                              - nominalQuota
+                              type: object
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                            x-kubernetes-list-map-keys:
+                            - name
+                            x-kubernetes-list-type: map
+                        required:
+                        - name
+                        - resources
+                        type: object
+                      maxItems: 64
+                      minItems: 1
+                      type: array
+                      x-kubernetes-list-map-keys:
+                      - name
+                      x-kubernetes-list-type: map
+                  required:
+                  - coveredResources
+                  - flavors
+                  type: object
+                  x-kubernetes-validations:
+                  - message: give each flavor one quota for each of coveredResources
+                    rule: self.flavors.all(flavor, size(flavor.resources) == size(self.coveredResources))
+                maxItems: 16
+                type: array
+              stopPolicy:
+                default: None
+                description: Hold stops admissions. HoldAndDrain also evicts what was admitted.
+                enum:
+                - None
+                - Hold
+                - HoldAndDrain
+                type: string
+            type: object
+            x-kubernetes-validations:
+            - message: a borrowingLimit needs a cohort above; name one, or remove it
+              rule: >-
+                has(self.cohort) || !has(self.resourceGroups) || self.resourceGroups.all(group,
+                group.flavors.all(flavor, flavor.resources.all(it, !has(it.borrowingLimit))))
+            - message: a lendingLimit needs a cohort above; name one, or remove it
+              rule: >-
+                has(self.cohort) || !has(self.resourceGroups) || self.resourceGroups.all(group,
+                group.flavors.all(flavor, flavor.resources.all(it, !has(it.lendingLimit))))
+          status:
+            description: What waits in a queue, and what holds its quota.
+            nullable: true
+            properties:
+              admittedWorkloads:
+                format: int32
+                nullable: true
+                type: integer
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      maxLength: 316
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                maxItems: 16
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              fairSharing:
+                nullable: true
+                properties:
+                  admissionFairSharingStatus:
+                    description: A LocalQueue's.
+                    nullable: true
+                    properties:
+                      consumedResources:
+                        additionalProperties:
+                          maxLength: 64
+                          minimum: 0.0
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                        description: A moving average.
+                        type: object
+                      lastUpdate:
+                        format: date-time
+                        type: string
+                    required:
+                    - consumedResources
+                    - lastUpdate
+                    type: object
+                  weightedShare:
+                    description: >-
+                      The largest part that it borrows of any resource, in thousandths, over its
+                      weight.
+                    format: int64
+                    type: integer
+                required:
+                - weightedShare
+                type: object
+              flavorsReservation:
+                description: What all the workloads that hold quota take.
+                items:
+                  properties:
+                    name:
+                      type: string
+                    resources:
+                      items:
+                        properties:
+                          borrowed:
+                            description: The part beyond a ClusterQueue's nominal quota.
+                            maxLength: 64
+                            minimum: 0.0
+                            nullable: true
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                          name:
+                            type: string
+                          total:
+                            default: "0"
+                            maxLength: 64
+                            minimum: 0.0
+                            nullable: true
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                        required:
+                        - name
+                        type: object
+                      maxItems: 64
+                      type: array
+                      x-kubernetes-list-map-keys:
+                      - name
+                      x-kubernetes-list-type: map
+                  required:
+                  - name
+                  - resources
+                  type: object
+                maxItems: 64
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              flavorsUsage:
+                description: What those take that have passed their admission checks.
+                items:
+                  properties:
+                    name:
+                      type: string
+                    resources:
+                      items:
+                        properties:
+                          borrowed:
+                            description: The part beyond a ClusterQueue's nominal quota.
+                            maxLength: 64
+                            minimum: 0.0
+                            nullable: true
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                          name:
+                            type: string
+                          total:
+                            default: "0"
+                            maxLength: 64
+                            minimum: 0.0
+                            nullable: true
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                        required:
+                        - name
+                        type: object
+                      maxItems: 64
+                      type: array
+                      x-kubernetes-list-map-keys:
+                      - name
+                      x-kubernetes-list-type: map
+                  required:
+                  - name
+                  - resources
+                  type: object
+                maxItems: 64
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              pendingWorkloads:
+                format: int32
+                nullable: true
+                type: integer
+              reservingWorkloads:
+                format: int32
+                nullable: true
+                type: integer
+            type: object
+        title: ClusterQueue
+        type: object
+    served: true
+    storage: false
+    subresources:
+      status: {}
+  - additionalPrinterColumns:
+    - jsonPath: .spec.cohortName
+      name: Cohort
+      type: string
+    - jsonPath: .spec.queueingStrategy
+      name: Strategy
+      priority: 1
+      type: string
+    - jsonPath: .status.pendingWorkloads
+      name: Pending Workloads
+      type: integer
+    - jsonPath: .status.admittedWorkloads
+      name: Admitted Workloads
+      priority: 1
+      type: integer
+    name: v1beta2
+    schema:
+      openAPIV3Schema:
+        description: A pool of quota, and the workloads that wait for it.
+        properties:
+          spec:
+            default: {}
+            description: The quota, and who may use it in what order.
+            properties:
+              admissionChecksStrategy:
+                nullable: true
+                properties:
+                  admissionChecks:
+                    description: A workload that has quota is admitted when it has passed these.
+                    items:
+                      properties:
+                        name:
+                          maxLength: 316
+                          minLength: 1
+                          type: string
+                        onFlavors:
+                          description: If any are given, the check is only for workloads that got one of them.
+                          items:
+                            maxLength: 253
+                            type: string
+                          maxItems: 64
+                          type: array
+                          x-kubernetes-list-type: set
+                      required:
+                      - name
+                      type: object
+                    maxItems: 64
+                    minItems: 1
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                required:
+                - admissionChecks
+                type: object
+              admissionScope:
+                nullable: true
+                properties:
+                  admissionMode:
+                    description: Whether the LocalQueue that has used the least of late comes first.
+                    enum:
+                    - UsageBasedAdmissionFairSharing
+                    - NoAdmissionFairSharing
+                    type: string
+                required:
+                - admissionMode
+                type: object
+              cohortName:
+                description: The queues of a cohort lend each other what they do not use.
+                maxLength: 253
+                nullable: true
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+              concurrentAdmissionPolicy:
+                description: Not honoured.
+                nullable: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              fairSharing:
+                nullable: true
+                properties:
+                  weight:
+                    default: 1
+                    description: Twice the weight earns twice the share. The default is 1.
+                    maxLength: 64
+                    minimum: 0.0
+                    nullable: true
+                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                    x-kubernetes-int-or-string: true
+                type: object
+              flavorFungibility:
+                default:
+                  whenCanBorrow: MayStopSearch
+                  whenCanPreempt: TryNextFlavor
+                description: >-
+                  Whether a flavor is taken in which a workload would have to borrow or preempt,
+                  or the next ones are tried first.
+                properties:
+                  preference:
+                    description: Which is the better, when both are TryNextFlavor.
+                    enum:
+                    - BorrowingOverPreemption
+                    - PreemptionOverBorrowing
+                    - null
+                    nullable: true
+                    type: string
+                  whenCanBorrow:
+                    default: MayStopSearch
+                    enum:
+                    - MayStopSearch
+                    - TryNextFlavor
+                    type: string
+                  whenCanPreempt:
+                    default: TryNextFlavor
+                    enum:
+                    - MayStopSearch
+                    - TryNextFlavor
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: a preference needs both whenCanBorrow and whenCanPreempt to be TryNextFlavor
+                  rule: "!has(self.preference) || [self.whenCanBorrow, self.whenCanPreempt].all(it, it == 'TryNextFlavor')"
+              namespaceSelector:
+                description: "The namespaces that may use the queue: {} is all of them, and leaving it out is none."
+                properties:
+                  matchExpressions:
+                    items:
+                      properties:
+                        key:
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    maxItems: 64
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                type: object
+                x-kubernetes-map-type: atomic
+              preemption:
+                default:
+                  borrowWithinCohort:
+                    policy: Never
+                  reclaimWithinCohort: Never
+                  withinClusterQueue: Never
+                description: Whom a workload of this queue may preempt.
+                properties:
+                  borrowWithinCohort:
+                    default:
+                      policy: Never
+                    description: >-
+                      Whether a workload that itself borrows may preempt in other queues. Fair
+                      sharing has its own rules.
+                    properties:
+                      maxPriorityThreshold:
+                        description: The highest priority of a victim.
+                        format: int32
+                        nullable: true
+                        type: integer
+                      policy:
+                        default: Never
+                        enum:
+                        - Never
+                        - LowerPriority
+                        type: string
+                    type: object
+                  reclaimWithinCohort:
+                    default: Never
+                    description: Of the workloads of queues that are borrowing.
+                    enum:
+                    - Never
+                    - LowerPriority
+                    - Any
+                    type: string
+                  withinClusterQueue:
+                    default: Never
+                    enum:
+                    - Never
+                    - LowerPriority
+                    - LowerOrNewerEqualPriority
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: borrowWithinCohort needs a reclaimWithinCohort other than Never
+                  rule: self.reclaimWithinCohort != 'Never' || self.borrowWithinCohort.policy == 'Never'
+              queueingStrategy:
+                default: BestEffortFIFO
+                description: >-
+                  Whether a workload that does not fit holds up those behind it (StrictFIFO) or
+                  lets them pass.
+                enum:
+                - StrictFIFO
+                - BestEffortFIFO
+                type: string
+              resourceGroups:
+                items:
+                  description: Resources that a pod set takes from one and the same flavor.
+                  properties:
+                    coveredResources:
+                      items:
+                        maxLength: 317
+                        type: string
+                      maxItems: 64
+                      minItems: 1
+                      type: array
+                    flavors:
+                      description: Tried in this order.
+                      items:
+                        properties:
+                          name:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                          resources:
+                            description: One entry for each covered resource.
+                            items:
+                              properties:
+                                borrowingLimit:
+                                  description: The most that it may use beyond that. There is no limit unless one is given.
+                                  maxLength: 64
+                                  minimum: 0.0
+                                  nullable: true
+                                  pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                  x-kubernetes-int-or-string: true
+                                lendingLimit:
+                                  description: The most of its own that others may use.
+                                  maxLength: 64
+                                  minimum: 0.0
+                                  nullable: true
+                                  pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                  x-kubernetes-int-or-string: true
+                                name:
+                                  maxLength: 317
+                                  type: string
+                                nominalQuota:
+                                  description: What is its own.
+                                  maxLength: 64
+                                  minimum: 0.0
+                                  pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                  x-kubernetes-int-or-string: true
+                              required:
+                              - name
+                              - nominalQuota
+                              type: object
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                            x-kubernetes-list-map-keys:
+                            - name
+                            x-kubernetes-list-type: map
+                        required:
+                        - name
+                        - resources
+                        type: object
+                      maxItems: 64
+                      minItems: 1
+                      type: array
+                      x-kubernetes-list-map-keys:
+                      - name
+                      x-kubernetes-list-type: map
+                  required:
+                  - coveredResources
+                  - flavors
+                  type: object
+                  x-kubernetes-validations:
+                  - message: give each flavor one quota for each of coveredResources
+                    rule: self.flavors.all(flavor, size(flavor.resources) == size(self.coveredResources))
+                maxItems: 16
+                type: array
+              stopPolicy:
+                default: None
+                description: Hold stops admissions. HoldAndDrain also evicts what was admitted.
+                enum:
+                - None
+                - Hold
+                - HoldAndDrain
+                type: string
+            type: object
+            x-kubernetes-validations:
+            - message: a borrowingLimit needs a cohort above; name one, or remove it
+              rule: >-
+                has(self.cohortName) || !has(self.resourceGroups) ||
+                self.resourceGroups.all(group, group.flavors.all(flavor, flavor.resources.all(it, !has(it.borrowingLimit))))
+            - message: a lendingLimit needs a cohort above; name one, or remove it
+              rule: >-
+                has(self.cohortName) || !has(self.resourceGroups) ||
+                self.resourceGroups.all(group, group.flavors.all(flavor, flavor.resources.all(it, !has(it.lendingLimit))))
+          status:
+            description: What waits in a queue, and what holds its quota.
+            nullable: true
+            properties:
+              admittedWorkloads:
+                format: int32
+                nullable: true
+                type: integer
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      maxLength: 316
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                maxItems: 16
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              fairSharing:
+                nullable: true
+                properties:
+                  admissionFairSharingStatus:
+                    description: A LocalQueue's.
+                    nullable: true
+                    properties:
+                      consumedResources:
+                        additionalProperties:
+                          maxLength: 64
+                          minimum: 0.0
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                        description: A moving average.
+                        type: object
+                      lastUpdate:
+                        format: date-time
+                        type: string
+                    required:
+                    - consumedResources
+                    - lastUpdate
+                    type: object
+                  weightedShare:
+                    description: >-
+                      The largest part that it borrows of any resource, in thousandths, over its
+                      weight.
+                    format: int64
+                    type: integer
+                required:
+                - weightedShare
+                type: object
+              flavorsReservation:
+                description: What all the workloads that hold quota take.
+                items:
+                  properties:
+                    name:
+                      type: string
+                    resources:
+                      items:
+                        properties:
+                          borrowed:
+                            description: The part beyond a ClusterQueue's nominal quota.
+                            maxLength: 64
+                            minimum: 0.0
+                            nullable: true
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                          name:
+                            type: string
+                          total:
+                            default: "0"
+                            maxLength: 64
+                            minimum: 0.0
+                            nullable: true
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                        required:
+                        - name
+                        type: object
+                      maxItems: 64
+                      type: array
+                      x-kubernetes-list-map-keys:
+                      - name
+                      x-kubernetes-list-type: map
+                  required:
+                  - name
+                  - resources
+                  type: object
+                maxItems: 64
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              flavorsUsage:
+                description: What those take that have passed their admission checks.
+                items:
+                  properties:
+                    name:
+                      type: string
+                    resources:
+                      items:
+                        properties:
+                          borrowed:
+                            description: The part beyond a ClusterQueue's nominal quota.
+                            maxLength: 64
+                            minimum: 0.0
+                            nullable: true
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                          name:
+                            type: string
+                          total:
+                            default: "0"
+                            maxLength: 64
+                            minimum: 0.0
+                            nullable: true
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                        required:
+                        - name
+                        type: object
+                      maxItems: 64
+                      type: array
+                      x-kubernetes-list-map-keys:
+                      - name
+                      x-kubernetes-list-type: map
+                  required:
+                  - name
+                  - resources
+                  type: object
+                maxItems: 64
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              pendingWorkloads:
+                format: int32
+                nullable: true
+                type: integer
+              reservingWorkloads:
+                format: int32
+                nullable: true
+                type: integer
+            type: object
+        title: ClusterQueue
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: cohorts.kueue.x-k8s.io
+spec:
+  conversion:
+    strategy: Webhook
+  group: kueue.x-k8s.io
+  names:
+    kind: Cohort
+    plural: cohorts
+    shortNames:
+    - co
+    singular: cohort
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns: null
+    deprecated: true
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: ClusterQueues and other cohorts that share their quota.
+        properties:
+          spec:
+            default: {}
+            description: Where the cohort is in its tree, and what quota it adds to that of its members.
+            properties:
+              fairSharing:
+                nullable: true
+                properties:
+                  weight:
+                    default: 1
+                    description: Twice the weight earns twice the share. The default is 1.
+                    maxLength: 64
+                    minimum: 0.0
+                    nullable: true
+                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                    x-kubernetes-int-or-string: true
+                type: object
+              parentName:
+                maxLength: 253
+                nullable: true
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+              resourceGroups:
+                items:
+                  description: Resources that a pod set takes from one and the same flavor.
+                  properties:
+                    coveredResources:
+                      items:
+                        maxLength: 317
+                        type: string
+                      maxItems: 64
+                      minItems: 1
+                      type: array
+                    flavors:
+                      description: Tried in this order.
+                      items:
+                        properties:
+                          name:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                          resources:
+                            description: One entry for each covered resource.
+                            items:
+                              properties:
+                                borrowingLimit:
+                                  description: The most that it may use beyond that. There is no limit unless one is given.
+                                  maxLength: 64
+                                  minimum: 0.0
+                                  nullable: true
+                                  pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                  x-kubernetes-int-or-string: true
+                                lendingLimit:
+                                  description: The most of its own that others may use.
+                                  maxLength: 64
+                                  minimum: 0.0
+                                  nullable: true
+                                  pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                  x-kubernetes-int-or-string: true
+                                name:
+                                  maxLength: 317
+                                  type: string
+                                nominalQuota:
+                                  description: What is its own.
+                                  maxLength: 64
+                                  minimum: 0.0
+                                  pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                  x-kubernetes-int-or-string: true
+                              required:
+                              - name
+                              - nominalQuota
+                              type: object
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                            x-kubernetes-list-map-keys:
+                            - name
+                            x-kubernetes-list-type: map
+                        required:
+                        - name
+                        - resources
+                        type: object
+                      maxItems: 64
+                      minItems: 1
+                      type: array
+                      x-kubernetes-list-map-keys:
+                      - name
+                      x-kubernetes-list-type: map
+                  required:
+                  - coveredResources
+                  - flavors
+                  type: object
+                  x-kubernetes-validations:
+                  - message: give each flavor one quota for each of coveredResources
+                    rule: self.flavors.all(flavor, size(flavor.resources) == size(self.coveredResources))
+                maxItems: 16
+                type: array
+            type: object
+            x-kubernetes-validations:
+            - message: a borrowingLimit needs a cohort above; name one, or remove it
+              rule: >-
+                has(self.parentName) || !has(self.resourceGroups) ||
+                self.resourceGroups.all(group, group.flavors.all(flavor, flavor.resources.all(it, !has(it.borrowingLimit))))
+            - message: a lendingLimit needs a cohort above; name one, or remove it
+              rule: >-
+                has(self.parentName) || !has(self.resourceGroups) ||
+                self.resourceGroups.all(group, group.flavors.all(flavor, flavor.resources.all(it, !has(it.lendingLimit))))
+          status:
+            nullable: true
+            properties:
+              fairSharing:
+                nullable: true
+                properties:
+                  admissionFairSharingStatus:
+                    description: A LocalQueue's.
+                    nullable: true
+                    properties:
+                      consumedResources:
+                        additionalProperties:
+                          maxLength: 64
+                          minimum: 0.0
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                        description: A moving average.
+                        type: object
+                      lastUpdate:
+                        format: date-time
+                        type: string
+                    required:
+                    - consumedResources
+                    - lastUpdate
+                    type: object
+                  weightedShare:
+                    description: >-
+                      The largest part that it borrows of any resource, in thousandths, over its
+                      weight.
+                    format: int64
+                    type: integer
+                required:
+                - weightedShare
+                type: object
+            type: object
+        title: Cohort
+        type: object
+    served: true
+    storage: false
+    subresources:
+      status: {}
+  - name: v1beta2
+    schema:
+      openAPIV3Schema:
+        description: ClusterQueues and other cohorts that share their quota.
+        properties:
+          spec:
+            default: {}
+            description: Where the cohort is in its tree, and what quota it adds to that of its members.
+            properties:
+              fairSharing:
+                nullable: true
+                properties:
+                  weight:
+                    default: 1
+                    description: Twice the weight earns twice the share. The default is 1.
+                    maxLength: 64
+                    minimum: 0.0
+                    nullable: true
+                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                    x-kubernetes-int-or-string: true
+                type: object
+              parentName:
+                maxLength: 253
+                nullable: true
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+              resourceGroups:
+                items:
+                  description: Resources that a pod set takes from one and the same flavor.
+                  properties:
+                    coveredResources:
+                      items:
+                        maxLength: 317
+                        type: string
+                      maxItems: 64
+                      minItems: 1
+                      type: array
+                    flavors:
+                      description: Tried in this order.
+                      items:
+                        properties:
+                          name:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                          resources:
+                            description: One entry for each covered resource.
+                            items:
+                              properties:
+                                borrowingLimit:
+                                  description: The most that it may use beyond that. There is no limit unless one is given.
+                                  maxLength: 64
+                                  minimum: 0.0
+                                  nullable: true
+                                  pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                  x-kubernetes-int-or-string: true
+                                lendingLimit:
+                                  description: The most of its own that others may use.
+                                  maxLength: 64
+                                  minimum: 0.0
+                                  nullable: true
+                                  pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                  x-kubernetes-int-or-string: true
+                                name:
+                                  maxLength: 317
+                                  type: string
+                                nominalQuota:
+                                  description: What is its own.
+                                  maxLength: 64
+                                  minimum: 0.0
+                                  pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                                  x-kubernetes-int-or-string: true
+                              required:
+                              - name
+                              - nominalQuota
+                              type: object
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                            x-kubernetes-list-map-keys:
+                            - name
+                            x-kubernetes-list-type: map
+                        required:
+                        - name
+                        - resources
+                        type: object
+                      maxItems: 64
+                      minItems: 1
+                      type: array
+                      x-kubernetes-list-map-keys:
+                      - name
+                      x-kubernetes-list-type: map
+                  required:
+                  - coveredResources
+                  - flavors
+                  type: object
+                  x-kubernetes-validations:
+                  - message: give each flavor one quota for each of coveredResources
+                    rule: self.flavors.all(flavor, size(flavor.resources) == size(self.coveredResources))
+                maxItems: 16
+                type: array
+            type: object
+            x-kubernetes-validations:
+            - message: a borrowingLimit needs a cohort above; name one, or remove it
+              rule: >-
+                has(self.parentName) || !has(self.resourceGroups) ||
+                self.resourceGroups.all(group, group.flavors.all(flavor, flavor.resources.all(it, !has(it.borrowingLimit))))
+            - message: a lendingLimit needs a cohort above; name one, or remove it
+              rule: >-
+                has(self.parentName) || !has(self.resourceGroups) ||
+                self.resourceGroups.all(group, group.flavors.all(flavor, flavor.resources.all(it, !has(it.lendingLimit))))
+          status:
+            nullable: true
+            properties:
+              fairSharing:
+                nullable: true
+                properties:
+                  admissionFairSharingStatus:
+                    description: A LocalQueue's.
+                    nullable: true
+                    properties:
+                      consumedResources:
+                        additionalProperties:
+                          maxLength: 64
+                          minimum: 0.0
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                        description: A moving average.
+                        type: object
+                      lastUpdate:
+                        format: date-time
+                        type: string
+                    required:
+                    - consumedResources
+                    - lastUpdate
+                    type: object
+                  weightedShare:
+                    description: >-
+                      The largest part that it borrows of any resource, in thousandths, over its
+                      weight.
+                    format: int64
+                    type: integer
+                required:
+                - weightedShare
+                type: object
+            type: object
+        title: Cohort
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: localqueues.kueue.x-k8s.io
+spec:
+  conversion:
+    strategy: Webhook
+  group: kueue.x-k8s.io
+  names:
+    kind: LocalQueue
+    plural: localqueues
+    shortNames:
+    - queue
+    - queues
+    - lq
+    singular: localqueue
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.clusterQueue
+      name: ClusterQueue
+      type: string
+    - jsonPath: .status.pendingWorkloads
+      name: Pending Workloads
+      type: integer
+    - jsonPath: .status.admittedWorkloads
+      name: Admitted Workloads
+      type: integer
+    deprecated: true
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: A namespace's way into a ClusterQueue.
+        properties:
+          spec:
+            default: {}
+            description: Where the queue's workloads go.
+            properties:
+              clusterQueue:
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+                x-kubernetes-validations:
+                - message: cannot be changed; delete the object and create it again
+                  rule: self == oldSelf
+              fairSharing:
+                description: For a ClusterQueue that orders by past usage.
+                nullable: true
+                properties:
+                  weight:
+                    default: 1
+                    description: Twice the weight earns twice the share. The default is 1.
+                    maxLength: 64
+                    minimum: 0.0
+                    nullable: true
+                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                    x-kubernetes-int-or-string: true
+                type: object
+              stopPolicy:
+                default: None
+                description: Hold stops admissions. HoldAndDrain also evicts what was admitted.
+                enum:
+                - None
+                - Hold
+                - HoldAndDrain
+                type: string
+            type: object
+          status:
+            description: What waits in a queue, and what holds its quota.
+            nullable: true
+            properties:
+              admittedWorkloads:
+                format: int32
+                nullable: true
+                type: integer
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      maxLength: 316
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                maxItems: 16
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              fairSharing:
+                nullable: true
+                properties:
+                  admissionFairSharingStatus:
+                    description: A LocalQueue's.
+                    nullable: true
+                    properties:
+                      consumedResources:
+                        additionalProperties:
+                          maxLength: 64
+                          minimum: 0.0
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                        description: A moving average.
+                        type: object
+                      lastUpdate:
+                        format: date-time
+                        type: string
+                    required:
+                    - consumedResources
+                    - lastUpdate
+                    type: object
+                  weightedShare:
+                    description: >-
+                      The largest part that it borrows of any resource, in thousandths, over its
+                      weight.
+                    format: int64
+                    type: integer
+                required:
+                - weightedShare
+                type: object
+              flavorUsage:
+                description: What those take that have passed their admission checks.
+                items:
+                  properties:
+                    name:
+                      type: string
+                    resources:
+                      items:
+                        properties:
+                          borrowed:
+                            description: The part beyond a ClusterQueue's nominal quota.
+                            maxLength: 64
+                            minimum: 0.0
+                            nullable: true
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                          name:
+                            type: string
+                          total:
+                            default: "0"
+                            maxLength: 64
+                            minimum: 0.0
+                            nullable: true
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                        required:
+                        - name
+                        type: object
+                      maxItems: 64
+                      type: array
+                      x-kubernetes-list-map-keys:
+                      - name
+                      x-kubernetes-list-type: map
+                  required:
+                  - name
+                  - resources
+                  type: object
+                maxItems: 64
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              flavorsReservation:
+                description: What all the workloads that hold quota take.
+                items:
+                  properties:
+                    name:
+                      type: string
+                    resources:
+                      items:
+                        properties:
+                          borrowed:
+                            description: The part beyond a ClusterQueue's nominal quota.
+                            maxLength: 64
+                            minimum: 0.0
+                            nullable: true
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                          name:
+                            type: string
+                          total:
+                            default: "0"
+                            maxLength: 64
+                            minimum: 0.0
+                            nullable: true
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                        required:
+                        - name
+                        type: object
+                      maxItems: 64
+                      type: array
+                      x-kubernetes-list-map-keys:
+                      - name
+                      x-kubernetes-list-type: map
+                  required:
+                  - name
+                  - resources
+                  type: object
+                maxItems: 64
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              pendingWorkloads:
+                format: int32
+                nullable: true
+                type: integer
+              reservingWorkloads:
+                format: int32
+                nullable: true
+                type: integer
+            type: object
+        title: LocalQueue
+        type: object
+    served: true
+    storage: false
+    subresources:
+      status: {}
+  - additionalPrinterColumns:
+    - jsonPath: .spec.clusterQueue
+      name: ClusterQueue
+      type: string
+    - jsonPath: .status.pendingWorkloads
+      name: Pending Workloads
+      type: integer
+    - jsonPath: .status.admittedWorkloads
+      name: Admitted Workloads
+      type: integer
+    name: v1beta2
+    schema:
+      openAPIV3Schema:
+        description: A namespace's way into a ClusterQueue.
+        properties:
+          spec:
+            default: {}
+            description: Where the queue's workloads go.
+            properties:
+              clusterQueue:
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+                x-kubernetes-validations:
+                - message: cannot be changed; delete the object and create it again
+                  rule: self == oldSelf
+              fairSharing:
+                description: For a ClusterQueue that orders by past usage.
+                nullable: true
+                properties:
+                  weight:
+                    default: 1
+                    description: Twice the weight earns twice the share. The default is 1.
+                    maxLength: 64
+                    minimum: 0.0
+                    nullable: true
+                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                    x-kubernetes-int-or-string: true
+                type: object
+              stopPolicy:
+                default: None
+                description: Hold stops admissions. HoldAndDrain also evicts what was admitted.
+                enum:
+                - None
+                - Hold
+                - HoldAndDrain
+                type: string
+            type: object
+          status:
+            description: What waits in a queue, and what holds its quota.
+            nullable: true
+            properties:
+              admittedWorkloads:
+                format: int32
+                nullable: true
+                type: integer
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      maxLength: 316
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                maxItems: 16
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              fairSharing:
+                nullable: true
+                properties:
+                  admissionFairSharingStatus:
+                    description: A LocalQueue's.
+                    nullable: true
+                    properties:
+                      consumedResources:
+                        additionalProperties:
+                          maxLength: 64
+                          minimum: 0.0
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                        description: A moving average.
+                        type: object
+                      lastUpdate:
+                        format: date-time
+                        type: string
+                    required:
+                    - consumedResources
+                    - lastUpdate
+                    type: object
+                  weightedShare:
+                    description: >-
+                      The largest part that it borrows of any resource, in thousandths, over its
+                      weight.
+                    format: int64
+                    type: integer
+                required:
+                - weightedShare
+                type: object
+              flavorsReservation:
+                description: What all the workloads that hold quota take.
+                items:
+                  properties:
+                    name:
+                      type: string
+                    resources:
+                      items:
+                        properties:
+                          borrowed:
+                            description: The part beyond a ClusterQueue's nominal quota.
+                            maxLength: 64
+                            minimum: 0.0
+                            nullable: true
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                          name:
+                            type: string
+                          total:
+                            default: "0"
+                            maxLength: 64
+                            minimum: 0.0
+                            nullable: true
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                        required:
+                        - name
+                        type: object
+                      maxItems: 64
+                      type: array
+                      x-kubernetes-list-map-keys:
+                      - name
+                      x-kubernetes-list-type: map
+                  required:
+                  - name
+                  - resources
+                  type: object
+                maxItems: 64
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              flavorsUsage:
+                description: What those take that have passed their admission checks.
+                items:
+                  properties:
+                    name:
+                      type: string
+                    resources:
+                      items:
+                        properties:
+                          borrowed:
+                            description: The part beyond a ClusterQueue's nominal quota.
+                            maxLength: 64
+                            minimum: 0.0
+                            nullable: true
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                          name:
+                            type: string
+                          total:
+                            default: "0"
+                            maxLength: 64
+                            minimum: 0.0
+                            nullable: true
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                        required:
+                        - name
+                        type: object
+                      maxItems: 64
+                      type: array
+                      x-kubernetes-list-map-keys:
+                      - name
+                      x-kubernetes-list-type: map
+                  required:
+                  - name
+                  - resources
+                  type: object
+                maxItems: 64
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              pendingWorkloads:
+                format: int32
+                nullable: true
+                type: integer
+              reservingWorkloads:
+                format: int32
+                nullable: true
+                type: integer
+            type: object
+        title: LocalQueue
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: multikueueclusters.kueue.x-k8s.io
+spec:
+  conversion:
+    strategy: Webhook
+  group: kueue.x-k8s.io
+  names:
+    kind: MultiKueueCluster
+    plural: multikueueclusters
+    shortNames:
+    - mkc
+    singular: multikueuecluster
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=='Active')].status
+      name: Connected
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    deprecated: true
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: A cluster that workloads can be sent to.
+        properties:
+          spec:
+            description: Not honoured.
+            properties:
+              clusterProfileRef:
+                nullable: true
+                properties:
+                  name:
+                    maxLength: 256
+                    minLength: 1
+                    type: string
+                required:
+                - name
+                type: object
+              kubeConfig:
+                nullable: true
+                properties:
+                  location:
+                    maxLength: 256
+                    minLength: 1
+                    type: string
+                  locationType:
+                    default: Secret
+                    enum:
+                    - Secret
+                    - Path
+                    type: string
+                required:
+                - location
+                type: object
+            required: []
+            type: object
+          status:
+            nullable: true
+            properties:
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      maxLength: 316
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                maxItems: 16
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+            type: object
+        required:
+        - spec
+        title: MultiKueueCluster
+        type: object
+    served: true
+    storage: false
+    subresources:
+      status: {}
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=='Active')].status
+      name: Connected
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1beta2
+    schema:
+      openAPIV3Schema:
+        description: A cluster that workloads can be sent to.
+        properties:
+          spec:
+            description: Not honoured.
+            properties:
+              clusterSource:
+                description: One of the two.
+                properties:
+                  clusterProfileRef:
+                    nullable: true
+                    properties:
+                      name:
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                  kubeConfig:
+                    nullable: true
+                    properties:
+                      location:
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                      locationType:
+                        default: Secret
+                        enum:
+                        - Secret
+                        - Path
+                        type: string
+                    required:
+                    - location
+                    type: object
+                type: object
+                x-kubernetes-validations:
+                - message: give either kubeConfig or clusterProfileRef
+                  rule: has(self.kubeConfig) != has(self.clusterProfileRef)
+            required:
+            - clusterSource
+            type: object
+          status:
+            nullable: true
+            properties:
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      maxLength: 316
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                maxItems: 16
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+            type: object
+        required:
+        - spec
+        title: MultiKueueCluster
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: multikueueconfigs.kueue.x-k8s.io
+spec:
+  conversion:
+    strategy: None
+  group: kueue.x-k8s.io
+  names:
+    kind: MultiKueueConfig
+    plural: multikueueconfigs
+    shortNames:
+    - mkconf
+    singular: multikueueconfig
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns: null
+    deprecated: true
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: The clusters that a queue's workloads may run in.
+        properties:
+          spec:
+            description: "Not honoured: a check that names it is not active."
+            properties:
+              clusters:
+                items:
+                  maxLength: 256
+                  type: string
+                maxItems: 20
+                minItems: 1
+                type: array
+                x-kubernetes-validations:
+                - message: list each cluster once
+                  rule: self.all(one, self.exists_one(other, other == one))
+              quotaManagement:
+                enum:
+                - Manual
+                - Automated
+                - null
+                nullable: true
+                type: string
+            required:
+            - clusters
+            type: object
+        required:
+        - spec
+        title: MultiKueueConfig
+        type: object
+    served: true
+    storage: false
+  - name: v1beta2
+    schema:
+      openAPIV3Schema:
+        description: The clusters that a queue's workloads may run in.
+        properties:
+          spec:
+            description: "Not honoured: a check that names it is not active."
+            properties:
+              clusters:
+                items:
+                  maxLength: 256
+                  type: string
+                maxItems: 20
+                minItems: 1
+                type: array
+                x-kubernetes-validations:
+                - message: list each cluster once
+                  rule: self.all(one, self.exists_one(other, other == one))
+              quotaManagement:
+                enum:
+                - Manual
+                - Automated
+                - null
+                nullable: true
+                type: string
+            required:
+            - clusters
+            type: object
+        required:
+        - spec
+        title: MultiKueueConfig
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: provisioningrequestconfigs.kueue.x-k8s.io
+spec:
+  conversion:
+    strategy: None
+  group: kueue.x-k8s.io
+  names:
+    kind: ProvisioningRequestConfig
+    plural: provisioningrequestconfigs
+    shortNames:
+    - prc
+    singular: provisioningrequestconfig
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns: null
+    deprecated: true
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: The parameters of an admission check that has nodes provisioned.
+        properties:
+          spec:
+            description: What is asked of the autoscaler.
+            properties:
+              managedResources:
+                description: >-
+                  If any are given, nodes are asked for only for the pod sets that use one of
+                  them.
+                items:
+                  type: string
+                maxItems: 100
+                type: array
+                x-kubernetes-list-type: set
+              parameters:
+                additionalProperties:
+                  maxLength: 255
+                  type: string
+                maxProperties: 100
+                type: object
+              podSetMergePolicy:
+                description: Which pod sets are asked for as one.
+                enum:
+                - IdenticalPodTemplates
+                - IdenticalWorkloadSchedulingRequirements
+                - null
+                nullable: true
+                type: string
+              podSetUpdates:
+                nullable: true
+                properties:
+                  nodeSelector:
+                    description: Leads the pods to the nodes that were made for them.
+                    items:
+                      properties:
+                        key:
+                          maxLength: 317
+                          pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-\w.]*[A-Za-z0-9])?$
+                          type: string
+                        valueFromProvisioningClassDetail:
+                          description: A key of the request's status.provisioningClassDetails.
+                          maxLength: 32768
+                          minLength: 1
+                          type: string
+                      required:
+                      - key
+                      - valueFromProvisioningClassDetail
+                      type: object
+                    maxItems: 8
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - key
+                    x-kubernetes-list-type: map
+                type: object
+              provisioningClassName:
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+              retryStrategy:
+                default:
+                  backoffBaseSeconds: 60
+                  backoffLimitCount: 3
+                  backoffMaxSeconds: 1800
+                description: >-
+                  After a failure, a workload gives its quota up for a time that doubles. After
+                  the last retry it is deactivated.
+                properties:
+                  backoffBaseSeconds:
+                    default: 60
+                    format: int32
+                    type: integer
+                  backoffLimitCount:
+                    default: 3
+                    format: int32
+                    type: integer
+                  backoffMaxSeconds:
+                    default: 1800
+                    format: int32
+                    type: integer
+                type: object
+            required:
+            - provisioningClassName
+            type: object
+        required:
+        - spec
+        title: ProvisioningRequestConfig
+        type: object
+    served: true
+    storage: false
+  - name: v1beta2
+    schema:
+      openAPIV3Schema:
+        description: The parameters of an admission check that has nodes provisioned.
+        properties:
+          spec:
+            description: What is asked of the autoscaler.
+            properties:
+              managedResources:
+                description: >-
+                  If any are given, nodes are asked for only for the pod sets that use one of
+                  them.
+                items:
+                  type: string
+                maxItems: 100
+                type: array
+                x-kubernetes-list-type: set
+              parameters:
+                additionalProperties:
+                  maxLength: 255
+                  type: string
+                maxProperties: 100
+                type: object
+              podSetMergePolicy:
+                description: Which pod sets are asked for as one.
+                enum:
+                - IdenticalPodTemplates
+                - IdenticalWorkloadSchedulingRequirements
+                - null
+                nullable: true
+                type: string
+              podSetUpdates:
+                nullable: true
+                properties:
+                  nodeSelector:
+                    description: Leads the pods to the nodes that were made for them.
+                    items:
+                      properties:
+                        key:
+                          maxLength: 317
+                          pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-\w.]*[A-Za-z0-9])?$
+                          type: string
+                        valueFromProvisioningClassDetail:
+                          description: A key of the request's status.provisioningClassDetails.
+                          maxLength: 32768
+                          minLength: 1
+                          type: string
+                      required:
+                      - key
+                      - valueFromProvisioningClassDetail
+                      type: object
+                    maxItems: 8
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - key
+                    x-kubernetes-list-type: map
+                type: object
+              provisioningClassName:
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+              retryStrategy:
+                default:
+                  backoffBaseSeconds: 60
+                  backoffLimitCount: 3
+                  backoffMaxSeconds: 1800
+                description: >-
+                  After a failure, a workload gives its quota up for a time that doubles. After
+                  the last retry it is deactivated.
+                properties:
+                  backoffBaseSeconds:
+                    default: 60
+                    format: int32
+                    type: integer
+                  backoffLimitCount:
+                    default: 3
+                    format: int32
+                    type: integer
+                  backoffMaxSeconds:
+                    default: 1800
+                    format: int32
+                    type: integer
+                type: object
+            required:
+            - provisioningClassName
+            type: object
+        required:
+        - spec
+        title: ProvisioningRequestConfig
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
   name: resourceflavors.kueue.x-k8s.io
 spec:
+  conversion:
+    strategy: None
   group: kueue.x-k8s.io
   names:
     kind: ResourceFlavor
@@ -15,6 +2455,93 @@ spec:
     singular: resourceflavor
   scope: Cluster
   versions:
+  - additionalPrinterColumns: null
+    deprecated: true
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: A kind of node.
+        properties:
+          spec:
+            default: {}
+            description: A kind of node that quota is given for.
+            properties:
+              nodeLabels:
+                additionalProperties:
+                  type: string
+                description: Added to the node selector of the pods that are admitted on this flavor.
+                maxProperties: 8
+                type: object
+                x-kubernetes-map-type: atomic
+              nodeTaints:
+                description: A pod set gets this flavor only if it tolerates these.
+                items:
+                  properties:
+                    effect:
+                      enum:
+                      - NoSchedule
+                      - PreferNoSchedule
+                      - NoExecute
+                      type: string
+                    key:
+                      type: string
+                    timeAdded:
+                      format: date-time
+                      type: string
+                    value:
+                      type: string
+                  required:
+                  - effect
+                  - key
+                  type: object
+                maxItems: 8
+                type: array
+              tolerations:
+                description: Added to the pods that are admitted on this flavor.
+                items:
+                  properties:
+                    effect:
+                      enum:
+                      - NoSchedule
+                      - PreferNoSchedule
+                      - NoExecute
+                      type: string
+                    key:
+                      type: string
+                    operator:
+                      enum:
+                      - Equal
+                      - Exists
+                      type: string
+                    tolerationSeconds:
+                      format: int64
+                      type: integer
+                    value:
+                      type: string
+                  type: object
+                  x-kubernetes-validations:
+                  - message: give a key, or the operator Exists and no value
+                    rule: "self.?operator.orValue('') == 'Exists' ? !has(self.value) : has(self.key)"
+                  - message: tolerationSeconds needs the effect NoExecute
+                    rule: "!has(self.tolerationSeconds) || self.?effect.orValue('') == 'NoExecute'"
+                maxItems: 8
+                type: array
+              topologyName:
+                description: Not honoured; queues that use the flavor say so in their status.
+                maxLength: 253
+                nullable: true
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+            type: object
+            x-kubernetes-validations:
+            - message: a topologyName needs nodeLabels
+              rule: "!has(self.topologyName) || size(self.?nodeLabels.orValue({})) > 0"
+            - message: topologyName cannot be changed
+              rule: "!has(oldSelf.topologyName) || has(self.topologyName) && self.topologyName == oldSelf.topologyName"
+        title: ResourceFlavor
+        type: object
+    served: true
+    storage: false
   - name: v1beta2
     schema:
       openAPIV3Schema:
@@ -77,13 +2604,25 @@ spec:
                     value:
                       type: string
                   type: object
+                  x-kubernetes-validations:
+                  - message: give a key, or the operator Exists and no value
+                    rule: "self.?operator.orValue('') == 'Exists' ? !has(self.value) : has(self.key)"
+                  - message: tolerationSeconds needs the effect NoExecute
+                    rule: "!has(self.tolerationSeconds) || self.?effect.orValue('') == 'NoExecute'"
                 maxItems: 8
                 type: array
               topologyName:
                 description: Not honoured; queues that use the flavor say so in their status.
+                maxLength: 253
                 nullable: true
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                 type: string
             type: object
+            x-kubernetes-validations:
+            - message: a topologyName needs nodeLabels
+              rule: "!has(self.topologyName) || size(self.?nodeLabels.orValue({})) > 0"
+            - message: topologyName cannot be changed
+              rule: "!has(oldSelf.topologyName) || has(self.topologyName) && self.topologyName == oldSelf.topologyName"
         title: ResourceFlavor
         type: object
     served: true
@@ -92,508 +2631,183 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
-  name: clusterqueues.kueue.x-k8s.io
+  name: topologies.kueue.x-k8s.io
 spec:
+  conversion:
+    strategy: None
   group: kueue.x-k8s.io
   names:
-    kind: ClusterQueue
-    plural: clusterqueues
+    kind: Topology
+    plural: topologies
     shortNames:
-    - cq
-    singular: clusterqueue
+    - topo
+    singular: topology
   scope: Cluster
   versions:
-  - additionalPrinterColumns:
-    - jsonPath: .spec.cohortName
-      name: Cohort
-      type: string
-    - jsonPath: .spec.queueingStrategy
-      name: Strategy
-      priority: 1
-      type: string
-    - jsonPath: .status.pendingWorkloads
-      name: Pending Workloads
-      type: integer
-    - jsonPath: .status.admittedWorkloads
-      name: Admitted Workloads
-      priority: 1
-      type: integer
-    name: v1beta2
+  - additionalPrinterColumns: null
+    deprecated: true
+    name: v1beta1
     schema:
       openAPIV3Schema:
-        description: A pool of quota, and the workloads that wait for it.
+        description: The node labels that say how near nodes are to each other.
         properties:
           spec:
-            default: {}
-            description: The quota, and who may use it in what order.
+            description: "Not honoured: queues whose flavors name it say so."
             properties:
-              admissionChecksStrategy:
-                description: Not honoured, so a queue that sets it admits nothing.
-                nullable: true
-                type: object
-                x-kubernetes-preserve-unknown-fields: true
-              admissionScope:
-                description: Not honoured.
-                nullable: true
-                type: object
-                x-kubernetes-preserve-unknown-fields: true
-              cohortName:
-                description: "Not honoured: the queue neither borrows nor lends."
-                nullable: true
-                type: string
-              concurrentAdmissionPolicy:
-                description: Not honoured.
-                nullable: true
-                type: object
-                x-kubernetes-preserve-unknown-fields: true
-              fairSharing:
-                description: Not honoured.
-                nullable: true
-                type: object
-                x-kubernetes-preserve-unknown-fields: true
-              flavorFungibility:
-                description: Matters only with borrowing or preemption. The first flavor that fits is taken.
-                nullable: true
-                type: object
-                x-kubernetes-preserve-unknown-fields: true
-              namespaceSelector:
-                description: "The namespaces that may use the queue: {} is all of them, and leaving it out is none."
-                properties:
-                  matchExpressions:
-                    items:
-                      properties:
-                        key:
-                          type: string
-                        operator:
-                          enum:
-                          - In
-                          - NotIn
-                          - Exists
-                          - DoesNotExist
-                          type: string
-                        values:
-                          items:
-                            type: string
-                          type: array
-                      required:
-                      - key
-                      - operator
-                      type: object
-                    maxItems: 64
-                    type: array
-                  matchLabels:
-                    additionalProperties:
-                      type: string
-                    type: object
-                type: object
-                x-kubernetes-map-type: atomic
-              preemption:
-                description: Only Never is honoured.
-                nullable: true
-                properties:
-                  borrowWithinCohort:
-                    nullable: true
-                    properties:
-                      maxPriorityThreshold:
-                        format: int32
-                        nullable: true
-                        type: integer
-                      policy:
-                        default: Never
-                        enum:
-                        - Never
-                        - LowerPriority
-                        - LowerOrNewerEqualPriority
-                        - Any
-                        type: string
-                    type: object
-                  reclaimWithinCohort:
-                    default: Never
-                    enum:
-                    - Never
-                    - LowerPriority
-                    - LowerOrNewerEqualPriority
-                    - Any
-                    type: string
-                  withinClusterQueue:
-                    default: Never
-                    enum:
-                    - Never
-                    - LowerPriority
-                    - LowerOrNewerEqualPriority
-                    - Any
-                    type: string
-                type: object
-              queueingStrategy:
-                default: BestEffortFIFO
-                description: >-
-                  Whether a workload that does not fit holds up those behind it (StrictFIFO) or
-                  lets them pass.
-                enum:
-                - StrictFIFO
-                - BestEffortFIFO
-                type: string
-              resourceGroups:
+              levels:
+                description: The widest first.
                 items:
-                  description: Resources that a pod set takes from one and the same flavor.
                   properties:
-                    coveredResources:
-                      items:
-                        type: string
-                      maxItems: 64
-                      minItems: 1
-                      type: array
-                    flavors:
-                      description: Tried in this order.
-                      items:
-                        properties:
-                          name:
-                            maxLength: 253
-                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                            type: string
-                          resources:
-                            description: One entry for each covered resource.
-                            items:
-                              properties:
-                                borrowingLimit:
-                                  description: Not honoured.
-                                  maxLength: 64
-                                  minimum: 0.0
-                                  nullable: true
-                                  pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
-                                  x-kubernetes-int-or-string: true
-                                lendingLimit:
-                                  description: Not honoured.
-                                  maxLength: 64
-                                  minimum: 0.0
-                                  nullable: true
-                                  pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
-                                  x-kubernetes-int-or-string: true
-                                name:
-                                  type: string
-                                nominalQuota:
-                                  description: The most that the queue's admitted workloads may hold together.
-                                  maxLength: 64
-                                  minimum: 0.0
-                                  pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
-                                  x-kubernetes-int-or-string: true
-                              required:
-                              - name
-                              - nominalQuota
-                              type: object
-                            maxItems: 64
-                            minItems: 1
-                            type: array
-                            x-kubernetes-list-map-keys:
-                            - name
-                            x-kubernetes-list-type: map
-                        required:
-                        - name
-                        - resources
-                        type: object
-                      maxItems: 64
-                      minItems: 1
-                      type: array
-                      x-kubernetes-list-map-keys:
-                      - name
-                      x-kubernetes-list-type: map
+                    nodeLabel:
+                      maxLength: 316
+                      minLength: 1
+                      pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-\w.]*[A-Za-z0-9])?$
+                      type: string
                   required:
-                  - coveredResources
-                  - flavors
+                  - nodeLabel
                   type: object
                 maxItems: 16
+                minItems: 1
                 type: array
-              stopPolicy:
-                default: None
-                description: Hold stops admissions. HoldAndDrain does too, but evicts nothing.
-                enum:
-                - None
-                - Hold
-                - HoldAndDrain
-                type: string
+                x-kubernetes-validations:
+                - message: list each label once
+                  rule: self.all(one, self.exists_one(other, other == one))
+                - message: put kubernetes.io/hostname last
+                  rule: >-
+                    self[size(self) - 1].nodeLabel == 'kubernetes.io/hostname' || self.all(it,
+                    it.nodeLabel != 'kubernetes.io/hostname')
+                - message: can be changed only while kubernetes.io/hostname is last
+                  rule: >-
+                    self == oldSelf || self[size(self) - 1].nodeLabel == 'kubernetes.io/hostname'
+                    && oldSelf[size(oldSelf) - 1].nodeLabel == 'kubernetes.io/hostname'
+            required:
+            - levels
             type: object
-          status:
-            description: What waits in a queue, and what holds its quota.
-            nullable: true
+        required:
+        - spec
+        title: Topology
+        type: object
+    served: true
+    storage: false
+  - name: v1beta2
+    schema:
+      openAPIV3Schema:
+        description: The node labels that say how near nodes are to each other.
+        properties:
+          spec:
+            description: "Not honoured: queues whose flavors name it say so."
             properties:
-              admittedWorkloads:
-                format: int32
-                nullable: true
-                type: integer
-              conditions:
+              levels:
+                description: The widest first.
                 items:
                   properties:
-                    lastTransitionTime:
-                      format: date-time
-                      type: string
-                    message:
-                      type: string
-                    observedGeneration:
-                      format: int64
-                      type: integer
-                    reason:
-                      type: string
-                    status:
-                      enum:
-                      - "True"
-                      - "False"
-                      - Unknown
-                      type: string
-                    type:
+                    nodeLabel:
+                      maxLength: 316
+                      minLength: 1
+                      pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-\w.]*[A-Za-z0-9])?$
                       type: string
                   required:
-                  - lastTransitionTime
-                  - message
-                  - reason
-                  - status
-                  - type
+                  - nodeLabel
                   type: object
                 maxItems: 16
+                minItems: 1
                 type: array
-                x-kubernetes-list-map-keys:
-                - type
-                x-kubernetes-list-type: map
-              flavorsReservation:
-                items:
-                  properties:
-                    name:
-                      type: string
-                    resources:
-                      items:
-                        properties:
-                          name:
-                            type: string
-                          total:
-                            maxLength: 64
-                            minimum: 0.0
-                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
-                            x-kubernetes-int-or-string: true
-                        required:
-                        - name
-                        - total
-                        type: object
-                      type: array
-                  required:
-                  - name
-                  - resources
-                  type: object
-                nullable: true
-                type: array
-              flavorsUsage:
-                items:
-                  properties:
-                    name:
-                      type: string
-                    resources:
-                      items:
-                        properties:
-                          name:
-                            type: string
-                          total:
-                            maxLength: 64
-                            minimum: 0.0
-                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
-                            x-kubernetes-int-or-string: true
-                        required:
-                        - name
-                        - total
-                        type: object
-                      type: array
-                  required:
-                  - name
-                  - resources
-                  type: object
-                nullable: true
-                type: array
-              pendingWorkloads:
-                format: int32
-                nullable: true
-                type: integer
-              reservingWorkloads:
-                format: int32
-                nullable: true
-                type: integer
+                x-kubernetes-validations:
+                - message: list each label once
+                  rule: self.all(one, self.exists_one(other, other == one))
+                - message: put kubernetes.io/hostname last
+                  rule: >-
+                    self[size(self) - 1].nodeLabel == 'kubernetes.io/hostname' || self.all(it,
+                    it.nodeLabel != 'kubernetes.io/hostname')
+                - message: can be changed only while kubernetes.io/hostname is last
+                  rule: >-
+                    self == oldSelf || self[size(self) - 1].nodeLabel == 'kubernetes.io/hostname'
+                    && oldSelf[size(oldSelf) - 1].nodeLabel == 'kubernetes.io/hostname'
+            required:
+            - levels
             type: object
-        title: ClusterQueue
+        required:
+        - spec
+        title: Topology
         type: object
     served: true
     storage: true
-    subresources:
-      status: {}
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
-  name: localqueues.kueue.x-k8s.io
+  name: workloadpriorityclasses.kueue.x-k8s.io
 spec:
+  conversion:
+    strategy: None
   group: kueue.x-k8s.io
   names:
-    kind: LocalQueue
-    plural: localqueues
+    kind: WorkloadPriorityClass
+    plural: workloadpriorityclasses
     shortNames:
-    - queue
-    - queues
-    - lq
-    singular: localqueue
-  scope: Namespaced
+    - wpc
+    singular: workloadpriorityclass
+  scope: Cluster
   versions:
   - additionalPrinterColumns:
-    - jsonPath: .spec.clusterQueue
-      name: ClusterQueue
-      type: string
-    - jsonPath: .status.pendingWorkloads
-      name: Pending Workloads
+    - jsonPath: .value
+      name: Value
       type: integer
-    - jsonPath: .status.admittedWorkloads
-      name: Admitted Workloads
+    deprecated: true
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          A priority in the queue, which unlike a PriorityClass means nothing to
+          kube-scheduler.
+        properties:
+          description:
+            maxLength: 2048
+            nullable: true
+            type: string
+          value:
+            description: Workloads of this class follow a change.
+            format: int32
+            type: integer
+        required:
+        - value
+        title: WorkloadPriorityClass
+        type: object
+    served: true
+    storage: false
+  - additionalPrinterColumns:
+    - jsonPath: .value
+      name: Value
       type: integer
     name: v1beta2
     schema:
       openAPIV3Schema:
-        description: A namespace's way into a ClusterQueue.
+        description: >-
+          A priority in the queue, which unlike a PriorityClass means nothing to
+          kube-scheduler.
         properties:
-          spec:
-            description: Where the queue's workloads go.
-            properties:
-              clusterQueue:
-                maxLength: 253
-                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
-                type: string
-                x-kubernetes-validations:
-                - message: cannot be changed; delete the LocalQueue and create it again
-                  rule: self == oldSelf
-              fairSharing:
-                description: Not honoured.
-                nullable: true
-                type: object
-                x-kubernetes-preserve-unknown-fields: true
-              stopPolicy:
-                default: None
-                description: Hold stops admissions. HoldAndDrain does too, but evicts nothing.
-                enum:
-                - None
-                - Hold
-                - HoldAndDrain
-                type: string
-            required:
-            - clusterQueue
-            type: object
-          status:
-            description: What waits in a queue, and what holds its quota.
+          description:
+            maxLength: 2048
             nullable: true
-            properties:
-              admittedWorkloads:
-                format: int32
-                nullable: true
-                type: integer
-              conditions:
-                items:
-                  properties:
-                    lastTransitionTime:
-                      format: date-time
-                      type: string
-                    message:
-                      type: string
-                    observedGeneration:
-                      format: int64
-                      type: integer
-                    reason:
-                      type: string
-                    status:
-                      enum:
-                      - "True"
-                      - "False"
-                      - Unknown
-                      type: string
-                    type:
-                      type: string
-                  required:
-                  - lastTransitionTime
-                  - message
-                  - reason
-                  - status
-                  - type
-                  type: object
-                maxItems: 16
-                type: array
-                x-kubernetes-list-map-keys:
-                - type
-                x-kubernetes-list-type: map
-              flavorsReservation:
-                items:
-                  properties:
-                    name:
-                      type: string
-                    resources:
-                      items:
-                        properties:
-                          name:
-                            type: string
-                          total:
-                            maxLength: 64
-                            minimum: 0.0
-                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
-                            x-kubernetes-int-or-string: true
-                        required:
-                        - name
-                        - total
-                        type: object
-                      type: array
-                  required:
-                  - name
-                  - resources
-                  type: object
-                nullable: true
-                type: array
-              flavorsUsage:
-                items:
-                  properties:
-                    name:
-                      type: string
-                    resources:
-                      items:
-                        properties:
-                          name:
-                            type: string
-                          total:
-                            maxLength: 64
-                            minimum: 0.0
-                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
-                            x-kubernetes-int-or-string: true
-                        required:
-                        - name
-                        - total
-                        type: object
-                      type: array
-                  required:
-                  - name
-                  - resources
-                  type: object
-                nullable: true
-                type: array
-              pendingWorkloads:
-                format: int32
-                nullable: true
-                type: integer
-              reservingWorkloads:
-                format: int32
-                nullable: true
-                type: integer
-            type: object
+            type: string
+          value:
+            description: Workloads of this class follow a change.
+            format: int32
+            type: integer
         required:
-        - spec
-        title: LocalQueue
+        - value
+        title: WorkloadPriorityClass
         type: object
     served: true
     storage: true
-    subresources:
-      status: {}
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: workloads.kueue.x-k8s.io
 spec:
+  conversion:
+    strategy: Webhook
   group: kueue.x-k8s.io
   names:
     kind: Workload
@@ -605,6 +2819,465 @@ spec:
     singular: workload
   scope: Namespaced
   versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.queueName
+      name: Queue
+      type: string
+    - jsonPath: .status.admission.clusterQueue
+      name: Reserved in
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Admitted')].status
+      name: Admitted
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Finished')].status
+      name: Finished
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    deprecated: true
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: Pods that are admitted together. Each queued job has one.
+        properties:
+          spec:
+            description: What the workload needs, and where it waits.
+            properties:
+              active:
+                default: true
+                description: False stops the workload and keeps it out of the queue.
+                type: boolean
+              maximumExecutionTimeSeconds:
+                description: After this long in all as admitted, it is made inactive.
+                format: int32
+                minimum: 1.0
+                nullable: true
+                type: integer
+              podSets:
+                items:
+                  description: Pods that are alike.
+                  properties:
+                    count:
+                      default: 1
+                      format: int32
+                      minimum: 0.0
+                      type: integer
+                    minCount:
+                      description: It may be admitted with as few pods as this.
+                      format: int32
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
+                    name:
+                      default: main
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    template:
+                      description: A pod template.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    topologyRequest:
+                      description: Not honoured.
+                      nullable: true
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                  required:
+                  - template
+                  type: object
+                  x-kubernetes-validations:
+                  - message: minCount cannot be more than count
+                    rule: self.?minCount.orValue(0) <= self.count
+                maxItems: 18
+                minItems: 1
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              preemptionGates:
+                description: It preempts nobody until the status has each of these as open.
+                items:
+                  properties:
+                    name:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                  required:
+                  - name
+                  type: object
+                maxItems: 8
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              priority:
+                description: Higher is admitted first.
+                format: int32
+                nullable: true
+                type: integer
+              priorityClassName:
+                type: string
+              priorityClassSource:
+                enum:
+                - kueue.x-k8s.io/workloadpriorityclass
+                - scheduling.k8s.io/priorityclass
+                - ""
+                type: string
+              queueName:
+                description: A LocalQueue in the same namespace.
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+            required:
+            - podSets
+            type: object
+            x-kubernetes-validations: []
+          status:
+            nullable: true
+            properties:
+              accumulatedPastExexcutionTimeSeconds:
+                description: How long it was admitted before its last eviction.
+                format: int32
+                nullable: true
+                type: integer
+              admission:
+                description: The quota that the workload holds, until it finishes or this is removed.
+                nullable: true
+                properties:
+                  clusterQueue:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  podSetAssignments:
+                    items:
+                      properties:
+                        count:
+                          format: int32
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        delayedTopologyRequest:
+                          enum:
+                          - Pending
+                          - Ready
+                          nullable: true
+                          type: string
+                        flavors:
+                          additionalProperties:
+                            type: string
+                          description: The flavor of each resource.
+                          type: object
+                        name:
+                          default: main
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        resourceUsage:
+                          additionalProperties:
+                            maxLength: 64
+                            minimum: 0.0
+                            pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                            x-kubernetes-int-or-string: true
+                          description: What all the pods take together, their claims included.
+                          type: object
+                        topologyAssignment:
+                          nullable: true
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      type: object
+                    maxItems: 18
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                type: object
+              admissionChecks:
+                items:
+                  description: Written by the check's controller.
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      maxLength: 32768
+                      type: string
+                    name:
+                      maxLength: 316
+                      minLength: 1
+                      type: string
+                    podSetUpdates:
+                      description: What the pods get when they start.
+                      items:
+                        properties:
+                          annotations:
+                            additionalProperties:
+                              type: string
+                            type: object
+                          labels:
+                            additionalProperties:
+                              type: string
+                            type: object
+                          name:
+                            maxLength: 63
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                            type: string
+                          nodeSelector:
+                            additionalProperties:
+                              type: string
+                            type: object
+                          tolerations:
+                            items:
+                              properties:
+                                effect:
+                                  enum:
+                                  - NoSchedule
+                                  - PreferNoSchedule
+                                  - NoExecute
+                                  type: string
+                                key:
+                                  type: string
+                                operator:
+                                  enum:
+                                  - Equal
+                                  - Exists
+                                  type: string
+                                tolerationSeconds:
+                                  format: int64
+                                  type: integer
+                                value:
+                                  type: string
+                              type: object
+                              x-kubernetes-validations:
+                              - message: give a key, or the operator Exists and no value
+                                rule: "self.?operator.orValue('') == 'Exists' ? !has(self.value) : has(self.key)"
+                              - message: tolerationSeconds needs the effect NoExecute
+                                rule: "!has(self.tolerationSeconds) || self.?effect.orValue('') == 'NoExecute'"
+                            maxItems: 8
+                            type: array
+                        required:
+                        - name
+                        type: object
+                      maxItems: 18
+                      type: array
+                    requeueAfterSeconds:
+                      description: "With Retry: how long the workload stays out of the queue."
+                      format: int32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    retryCount:
+                      format: int32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    state:
+                      description: Retry evicts the workload, and Rejected makes it inactive.
+                      enum:
+                      - Pending
+                      - Ready
+                      - Retry
+                      - Rejected
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - name
+                  - state
+                  type: object
+                maxItems: 8
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              clusterName:
+                maxLength: 256
+                nullable: true
+                type: string
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      maxLength: 316
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                maxItems: 16
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              nominatedClusterNames:
+                items:
+                  maxLength: 256
+                  type: string
+                maxItems: 20
+                type: array
+              preemptionGates:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    name:
+                      maxLength: 63
+                      minLength: 1
+                      type: string
+                    position:
+                      enum:
+                      - Closed
+                      - Open
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - name
+                  - position
+                  type: object
+                maxItems: 8
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              reclaimablePods:
+                description: Pods that have ended and will not be made again. Their quota is free.
+                items:
+                  properties:
+                    count:
+                      format: int32
+                      minimum: 0.0
+                      type: integer
+                    name:
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                  required:
+                  - count
+                  - name
+                  type: object
+                maxItems: 18
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              requeueState:
+                nullable: true
+                properties:
+                  count:
+                    description: How often its pods were not ready in time.
+                    format: int32
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  requeueAt:
+                    format: date-time
+                    nullable: true
+                    type: string
+                type: object
+              resourceRequests:
+                description: What it asks for in quota, while it waits.
+                items:
+                  properties:
+                    name:
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    resources:
+                      additionalProperties:
+                        maxLength: 64
+                        minimum: 0.0
+                        pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                        x-kubernetes-int-or-string: true
+                      type: object
+                  required:
+                  - name
+                  type: object
+                maxItems: 18
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              schedulingStats:
+                nullable: true
+                properties:
+                  evictions:
+                    items:
+                      properties:
+                        count:
+                          format: int32
+                          minimum: 0.0
+                          type: integer
+                        reason:
+                          maxLength: 316
+                          type: string
+                        underlyingCause:
+                          maxLength: 316
+                          type: string
+                      required:
+                      - count
+                      - reason
+                      - underlyingCause
+                      type: object
+                    maxItems: 256
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - reason
+                    - underlyingCause
+                    x-kubernetes-list-type: map
+                type: object
+              unhealthyNodes:
+                items:
+                  properties:
+                    name:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                  required:
+                  - name
+                  type: object
+                maxItems: 8
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+            type: object
+        required:
+        - spec
+        title: Workload
+        type: object
+        x-kubernetes-validations:
+        - message: spec.queueName cannot be changed while the workload holds quota
+          rule: "!(oldSelf.?status.?admission.hasValue() && self.?status.?admission.hasValue()) || (has(self.spec.queueName) ? has(oldSelf.spec.queueName) && self.spec.queueName == oldSelf.spec.queueName : !has(oldSelf.spec.queueName))"
+        - message: >-
+            spec.maximumExecutionTimeSeconds cannot be changed while the workload is
+            admitted
+          rule: "!(oldSelf.?status.?admission.hasValue() && self.?status.?admission.hasValue()) || (has(self.spec.maximumExecutionTimeSeconds) ? has(oldSelf.spec.maximumExecutionTimeSeconds) && self.spec.maximumExecutionTimeSeconds == oldSelf.spec.maximumExecutionTimeSeconds : !has(oldSelf.spec.maximumExecutionTimeSeconds)) || !has(self.status.conditions) || !self.status.conditions.exists(it, it.type == 'Admitted' && it.status == 'True')"
+        - message: status.admission needs one assignment for each of spec.podSets
+          rule: "!self.?status.?admission.hasValue() || size(self.status.admission.?podSetAssignments.orValue([])) == size(self.spec.podSets)"
+    served: true
+    storage: false
+    subresources:
+      status: {}
   - additionalPrinterColumns:
     - jsonPath: .spec.queueName
       name: Queue
@@ -634,8 +3307,9 @@ spec:
                 description: False stops the workload and keeps it out of the queue.
                 type: boolean
               maximumExecutionTimeSeconds:
-                description: Not honoured.
+                description: After this long in all as admitted, it is made inactive.
                 format: int32
+                minimum: 1.0
                 nullable: true
                 type: integer
               podSets:
@@ -648,14 +3322,15 @@ spec:
                       minimum: 0.0
                       type: integer
                     minCount:
-                      description: Not honoured.
+                      description: It may be admitted with as few pods as this.
                       format: int32
+                      minimum: 1.0
                       nullable: true
                       type: integer
                     name:
                       default: main
                       maxLength: 63
-                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                       type: string
                     template:
                       description: A pod template.
@@ -669,6 +3344,9 @@ spec:
                   required:
                   - template
                   type: object
+                  x-kubernetes-validations:
+                  - message: minCount cannot be more than count
+                    rule: self.?minCount.orValue(0) <= self.count
                 maxItems: 18
                 minItems: 1
                 type: array
@@ -676,11 +3354,21 @@ spec:
                 - name
                 x-kubernetes-list-type: map
               preemptionGates:
-                description: Not honoured.
+                description: It preempts nobody until the status has each of these as open.
                 items:
+                  properties:
+                    name:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                  required:
+                  - name
                   type: object
-                  x-kubernetes-preserve-unknown-fields: true
+                maxItems: 8
                 type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               priority:
                 description: Higher is admitted first.
                 format: int32
@@ -691,39 +3379,70 @@ spec:
                 nullable: true
                 properties:
                   group:
+                    enum:
+                    - kueue.x-k8s.io
+                    - scheduling.k8s.io
                     type: string
                   kind:
+                    enum:
+                    - WorkloadPriorityClass
+                    - PriorityClass
                     type: string
                   name:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
                 required:
                 - group
                 - kind
                 - name
                 type: object
+                x-kubernetes-validations:
+                - message: >-
+                    a PriorityClass is of scheduling.k8s.io, and a WorkloadPriorityClass of
+                    kueue.x-k8s.io
+                  rule: (self.group == 'scheduling.k8s.io') == (self.kind == 'PriorityClass')
               queueName:
                 description: A LocalQueue in the same namespace.
                 maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                 type: string
             required:
             - podSets
             type: object
+            x-kubernetes-validations:
+            - message: give the priority of the priorityClassRef too
+              rule: has(self.priority) || !has(self.priorityClassRef)
           status:
             nullable: true
             properties:
+              accumulatedPastExecutionTimeSeconds:
+                description: How long it was admitted before its last eviction.
+                format: int32
+                nullable: true
+                type: integer
               admission:
                 description: The quota that the workload holds, until it finishes or this is removed.
                 nullable: true
                 properties:
                   clusterQueue:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
                   podSetAssignments:
                     items:
                       properties:
                         count:
                           format: int32
+                          minimum: 0.0
                           nullable: true
                           type: integer
+                        delayedTopologyRequest:
+                          enum:
+                          - Pending
+                          - Ready
+                          nullable: true
+                          type: string
                         flavors:
                           additionalProperties:
                             type: string
@@ -731,6 +3450,8 @@ spec:
                           type: object
                         name:
                           default: main
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                           type: string
                         resourceUsage:
                           additionalProperties:
@@ -740,14 +3461,119 @@ spec:
                             x-kubernetes-int-or-string: true
                           description: What all the pods take together, their claims included.
                           type: object
+                        topologyAssignment:
+                          nullable: true
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
                       type: object
-                      x-kubernetes-preserve-unknown-fields: true
                     maxItems: 18
                     type: array
-                required:
-                - clusterQueue
-                - podSetAssignments
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
                 type: object
+              admissionChecks:
+                items:
+                  description: Written by the check's controller.
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      maxLength: 32768
+                      type: string
+                    name:
+                      maxLength: 316
+                      minLength: 1
+                      type: string
+                    podSetUpdates:
+                      description: What the pods get when they start.
+                      items:
+                        properties:
+                          annotations:
+                            additionalProperties:
+                              type: string
+                            type: object
+                          labels:
+                            additionalProperties:
+                              type: string
+                            type: object
+                          name:
+                            maxLength: 63
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                            type: string
+                          nodeSelector:
+                            additionalProperties:
+                              type: string
+                            type: object
+                          tolerations:
+                            items:
+                              properties:
+                                effect:
+                                  enum:
+                                  - NoSchedule
+                                  - PreferNoSchedule
+                                  - NoExecute
+                                  type: string
+                                key:
+                                  type: string
+                                operator:
+                                  enum:
+                                  - Equal
+                                  - Exists
+                                  type: string
+                                tolerationSeconds:
+                                  format: int64
+                                  type: integer
+                                value:
+                                  type: string
+                              type: object
+                              x-kubernetes-validations:
+                              - message: give a key, or the operator Exists and no value
+                                rule: "self.?operator.orValue('') == 'Exists' ? !has(self.value) : has(self.key)"
+                              - message: tolerationSeconds needs the effect NoExecute
+                                rule: "!has(self.tolerationSeconds) || self.?effect.orValue('') == 'NoExecute'"
+                            maxItems: 8
+                            type: array
+                        required:
+                        - name
+                        type: object
+                      maxItems: 18
+                      type: array
+                    requeueAfterSeconds:
+                      description: "With Retry: how long the workload stays out of the queue."
+                      format: int32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    retryCount:
+                      format: int32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    state:
+                      description: Retry evicts the workload, and Rejected makes it inactive.
+                      enum:
+                      - Pending
+                      - Ready
+                      - Retry
+                      - Rejected
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - name
+                  - state
+                  type: object
+                maxItems: 8
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              clusterName:
+                maxLength: 256
+                nullable: true
+                type: string
               conditions:
                 items:
                   properties:
@@ -768,6 +3594,7 @@ spec:
                       - Unknown
                       type: string
                     type:
+                      maxLength: 316
                       type: string
                   required:
                   - lastTransitionTime
@@ -781,12 +3608,158 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              nominatedClusterNames:
+                items:
+                  maxLength: 256
+                  type: string
+                maxItems: 20
+                type: array
+              preemptionGates:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    name:
+                      maxLength: 63
+                      minLength: 1
+                      type: string
+                    position:
+                      enum:
+                      - Closed
+                      - Open
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - name
+                  - position
+                  type: object
+                maxItems: 8
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              reclaimablePods:
+                description: Pods that have ended and will not be made again. Their quota is free.
+                items:
+                  properties:
+                    count:
+                      format: int32
+                      minimum: 0.0
+                      type: integer
+                    name:
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                  required:
+                  - count
+                  - name
+                  type: object
+                maxItems: 18
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              requeueState:
+                nullable: true
+                properties:
+                  count:
+                    description: How often its pods were not ready in time.
+                    format: int32
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  requeueAt:
+                    format: date-time
+                    nullable: true
+                    type: string
+                type: object
+              resourceRequests:
+                description: What it asks for in quota, while it waits.
+                items:
+                  properties:
+                    name:
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    resources:
+                      additionalProperties:
+                        maxLength: 64
+                        minimum: 0.0
+                        pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                        x-kubernetes-int-or-string: true
+                      type: object
+                  required:
+                  - name
+                  type: object
+                maxItems: 18
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              schedulingStats:
+                nullable: true
+                properties:
+                  evictions:
+                    items:
+                      properties:
+                        count:
+                          format: int32
+                          minimum: 0.0
+                          type: integer
+                        reason:
+                          maxLength: 316
+                          type: string
+                        underlyingCause:
+                          maxLength: 316
+                          type: string
+                      required:
+                      - count
+                      - reason
+                      - underlyingCause
+                      type: object
+                    maxItems: 256
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - reason
+                    - underlyingCause
+                    x-kubernetes-list-type: map
+                type: object
+              unhealthyNodes:
+                items:
+                  properties:
+                    name:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                  required:
+                  - name
+                  type: object
+                maxItems: 8
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
             type: object
-            x-kubernetes-preserve-unknown-fields: true
         required:
         - spec
         title: Workload
         type: object
+        x-kubernetes-validations:
+        - message: spec.queueName cannot be changed while the workload holds quota
+          rule: "!(oldSelf.?status.?admission.hasValue() && self.?status.?admission.hasValue()) || (has(self.spec.queueName) ? has(oldSelf.spec.queueName) && self.spec.queueName == oldSelf.spec.queueName : !has(oldSelf.spec.queueName))"
+        - message: >-
+            while the workload holds quota, spec.priorityClassRef can only go from one
+            WorkloadPriorityClass to another
+          rule: "!(oldSelf.?status.?admission.hasValue() && self.?status.?admission.hasValue()) || (has(self.spec.priorityClassRef) ? has(oldSelf.spec.priorityClassRef) && self.spec.priorityClassRef.kind == oldSelf.spec.priorityClassRef.kind : !has(oldSelf.spec.priorityClassRef)) && (self.spec.?priorityClassRef.?kind.orValue('') != 'PriorityClass' || (has(self.spec.priorityClassRef) ? has(oldSelf.spec.priorityClassRef) && self.spec.priorityClassRef.name == oldSelf.spec.priorityClassRef.name : !has(oldSelf.spec.priorityClassRef)))"
+        - message: >-
+            spec.maximumExecutionTimeSeconds cannot be changed while the workload is
+            admitted
+          rule: "!(oldSelf.?status.?admission.hasValue() && self.?status.?admission.hasValue()) || (has(self.spec.maximumExecutionTimeSeconds) ? has(oldSelf.spec.maximumExecutionTimeSeconds) && self.spec.maximumExecutionTimeSeconds == oldSelf.spec.maximumExecutionTimeSeconds : !has(oldSelf.spec.maximumExecutionTimeSeconds)) || !has(self.status.conditions) || !self.status.conditions.exists(it, it.type == 'Admitted' && it.status == 'True')"
+        - message: status.admission needs one assignment for each of spec.podSets
+          rule: "!self.?status.?admission.hasValue() || size(self.status.admission.?podSetAssignments.orValue([])) == size(self.spec.podSets)"
+    selectableFields:
+    - jsonPath: .status.admission.clusterQueue
     served: true
     storage: true
     subresources:

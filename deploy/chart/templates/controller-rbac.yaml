@@ -4,21 +4,40 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: berth-controller}
 rules:
-  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
-  - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [namespaces, limitranges], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [podtemplates], verbs: [create, patch]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [batch], resources: [jobs/status], verbs: [patch]}
-  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [get]}
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [get, list]}
+  - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, get, update]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  # To see whether Kueue is running.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
+  - {apiGroups: [autoscaling.x-k8s.io], resources: [provisioningrequests], verbs: [get, list, watch, create, delete]}
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceclaims, resourceclaimtemplates, resourceslices]
     verbs: [get, list, watch]
   - apiGroups: [kueue.x-k8s.io]
-    resources: [resourceflavors, clusterqueues, localqueues, workloads]
+    resources: [cohorts, provisioningrequestconfigs, workloadpriorityclasses]
     verbs: [get, list, watch]
-  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [create, patch, delete]}
-  - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues/status, localqueues/status, workloads/status], verbs: [patch]}
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [admissionchecks, clusterqueues, localqueues, resourceflavors, workloads]
+    verbs: [get, list, watch, patch]
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [create, delete]}
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [admissionchecks/status, clusterqueues/status, cohorts/status, localqueues/status, workloads/status]
+    verbs: [patch]
+  # These three are for caBundle.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [{{ range list "clusterqueues" "cohorts" "localqueues" "multikueueclusters" "workloads" }}{{ . }}.kueue.x-k8s.io, {{ end }}]
+    verbs: [get, patch]
+  - apiGroups: [apiregistration.k8s.io]
+    resources: [apiservices]
+    resourceNames: [v1beta1.visibility.kueue.x-k8s.io, v1beta2.visibility.kueue.x-k8s.io]
+    verbs: [get, patch]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [berth-webhook]

@@ -1,4 +1,12 @@
 {{- $controller := .Values.controller }}
+{{- $config := .Values.queue.config | default dict }}
+{{- $config = kindIs "string" $config | ternary $config (toYaml $config) }}
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: berth-controller, namespace: {{ quote .Release.Namespace }}}
+data:
+  config.yaml: {{ toJson $config }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -12,6 +20,7 @@ spec:
   template:
     metadata:
       labels: {{- include "berth.labels" "controller" | nindent 8 }}
+      annotations: {berth.dev/config: {{ sha256sum $config | quote }}}
     spec:
       serviceAccountName: berth-controller
       priorityClassName: system-cluster-critical
@@ -24,12 +33,23 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {{- include "berth.labels" "controller" | nindent 14 }}
+      volumes:
+        - {name: config, configMap: {name: berth-controller}}
       containers:
         - {{ include "berth.container" (list . "controller") | indent 10 | trim }}
           args:
             - --namespace={{ .Release.Namespace }}
             - --certificate-lifetime-seconds={{ int64 $controller.certificateLifetimeSeconds }}
+            - --config=/etc/berth/config.yaml
+            - --metrics-address=0.0.0.0:8080
+            {{- if not .Values.queue.enabled }}
+            - --no-queue
+            {{- end }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/berth, readOnly: true}
           ports:
+            - {name: metrics, containerPort: 8080}
+            - {name: visibility, containerPort: 8082}
             - {name: webhook, containerPort: 9443}
             - {name: health, containerPort: 8081}
           securityContext:

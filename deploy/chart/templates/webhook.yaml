@@ -10,11 +10,13 @@ spec:
   selector: {{- include "berth.labels" "controller" | nindent 4 }}
   ports:
     - {name: webhook, port: 443, targetPort: webhook}
+    - {name: visibility, port: 8082, targetPort: visibility}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata: {name: berth-webhook}
 webhooks:
+{{- if .Values.queue.enabled }}
   - name: jobs.berth.dev
     admissionReviewVersions: [v1]
     sideEffects: None
@@ -35,7 +37,26 @@ webhooks:
         expression: >-
           oldObject == null
           || object.spec != oldObject.spec
-          || object.metadata.?labels[?"kueue.x-k8s.io/queue-name"] != oldObject.metadata.?labels[?"kueue.x-k8s.io/queue-name"]
+          || ["kueue.x-k8s.io/queue-name", "kueue.x-k8s.io/max-exec-time-seconds"].exists(key,
+            object.metadata.?labels[?key] != oldObject.metadata.?labels[?key])
+          || object.metadata.?annotations[?"kueue.x-k8s.io/elastic-job"] != oldObject.metadata.?annotations[?"kueue.x-k8s.io/elastic-job"]
+  - name: queues.berth.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # While Berth is down, an object that cannot be used is let in, and marked later.
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    clientConfig:
+      service: {name: berth-webhook, namespace: {{ quote .Release.Namespace }}, path: /mutate-kueue-v1beta2}
+    rules:
+      - apiGroups: [kueue.x-k8s.io]
+        apiVersions: [v1beta2]
+        resources: [clusterqueues, cohorts, localqueues, resourceflavors, workloads, workloads/status]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      - name: not-the-controller
+        expression: request.userInfo.username != "system:serviceaccount:{{ .Release.Namespace }}:berth-controller"
+{{- end }}
   - name: configs.berth.dev
     admissionReviewVersions: [v1]
     sideEffects: None

@@ -1,5 +1,10 @@
 //! The planner through its public interface.
 #![cfg(test)]
 
+mod audit;
+mod cohorts;
+mod histories;
 mod layouts;
+mod policies;
 mod queueing;
+mod rig;

@@ -23,6 +23,7 @@ pub fn start_api_server(start: &Start) -> Result<()> {
     let (host, subnet) = (start.cluster.control(), start.subnet);
     let names = [subnet.control().to_string(), subnet.api_service().to_string(), "kubernetes.default.svc".into()];
     start.authority.issue("kube-apiserver", ADMINISTRATORS, &names)?.save(&host.folder.join("apiserver"))?;
+    start.authority.issue("front-proxy", "", &[])?.save(&host.folder.join("proxy"))?;
     let accounts = KeyPair::generate()?;
     write(&host.folder.join("accounts.key"), accounts.serialize_pem())?;
     write(&host.folder.join("accounts.pub"), accounts.public_key_pem())?;
@@ -33,6 +34,9 @@ pub fn start_api_server(start: &Start) -> Result<()> {
         "kube-apiserver {} --etcd-servers=http://127.0.0.1:2379
          --advertise-address={} --service-cluster-ip-range={} --enable-aggregator-routing
          --tls-cert-file=apiserver.crt --tls-private-key-file=apiserver.key --client-ca-file=ca.crt
+         --proxy-client-cert-file=proxy.crt --proxy-client-key-file=proxy.key
+         --requestheader-client-ca-file=ca.crt --requestheader-allowed-names=front-proxy
+         --requestheader-username-headers=X-Remote-User --requestheader-group-headers=X-Remote-Group
          --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --allow-privileged
          --service-account-key-file=accounts.pub --service-account-signing-key-file=accounts.key
          --service-account-issuer=https://kubernetes.default.svc

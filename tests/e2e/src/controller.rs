@@ -1,13 +1,11 @@
-//! The controller as a service: its webhook, its certificate, and running without the chart.
+//! The controller as a service: its webhook and its certificate.
 
 use std::{cell::RefCell, collections::BTreeSet};
 
-use serde_json::json;
-
 use crate::rig::{
-    Background, CPU_NODE, Own, Stage, assert_refused, becomes, comes_to_say,
-    manifests::{Pod, kueue, queues},
-    run, text, turn, until,
+    CPU_NODE, Stage, assert_refused, becomes,
+    manifests::{Pod, queues},
+    run, text, until,
 };
 
 #[test]
@@ -53,35 +51,4 @@ fn the_certificate_is_renewed_without_a_failed_call() {
          --resolve {host}:443:{service} -H 'content-type: application/json' -d '[' https://{host}/mutate-batch-v1-job"
     );
     assert_eq!(stage.on_node(CPU_NODE, &call), "422");
-}
-
-#[test]
-fn given_only_a_kubeconfig_it_admits_workloads_on_a_bare_api_server() {
-    let _turn = turn();
-    let cluster = Own::try_up("bare", "--nodes none").unwrap();
-    // It may start before its kinds exist.
-    let mut controller = cluster.program("berth-controller");
-    controller.args(["--kubeconfig", &cluster.kubeconfig]).env_remove("KUBECONFIG").env("RUST_LOG", "error");
-    let _controller = Background(controller.spawn().unwrap());
-    let crds = run(cluster.program("berth-controller").arg("crds"), "").unwrap();
-    run(&mut cluster.command("apply -f -"), &crds).unwrap();
-    cluster.kubectl("wait --for=condition=Established crds --all");
-
-    let workload = |name, priority, pod: Pod| {
-        let sets = json!([{ "name": "main", "count": 1, "template": { "spec": pod.0 } }]);
-        kueue("Workload", name, json!({ "queueName": "lq", "priority": priority, "podSets": sets }))
-    };
-    let one = || Pod::new().limit("cpu", 1);
-    let broken = Pod::new().with("containers", "none");
-    cluster.apply(&[workload("broken", 9, broken), workload("low", 0, one()), workload("high", 1, one())]);
-    let reason = |name: &str| cluster.condition(&format!("workload/{name}"), "QuotaReserved");
-    comes_to_say(|| reason("high"), "no LocalQueue");
-    cluster.apply(&queues("cpu", 1));
-    comes_to_say(|| reason("high"), "True");
-    comes_to_say(|| reason("low"), "WaitingForQuota");
-    comes_to_say(|| reason("broken"), "spec.podSets[main].template is not a pod template");
-    cluster.kubectl("delete workload/high");
-    comes_to_say(|| reason("low"), "True");
-    let made = cluster.kubectl("get leases,secrets,namespaces,mutatingwebhookconfigurations -A -o name");
-    assert!(!made.contains("berth"), "{made}");
 }

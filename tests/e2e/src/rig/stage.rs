@@ -106,7 +106,8 @@ impl Stage {
     fn clear(&self) {
         self.kubectl("delete jobs,pods --all --wait=false");
         becomes(|| self.list("pods,workloads,resourceclaims").len(), 0);
-        self.kubectl("delete localqueues,clusterqueues,resourceflavors --all");
+        let kinds = "localqueues,clusterqueues,resourceflavors,admissionchecks,workloadpriorityclasses";
+        self.kubectl(&format!("delete {kinds} --all --timeout=60s"));
         self.kubectl(&format!("delete namespace {} --wait=false", self.namespace));
         for node in [NODE_1, NODE_2] {
             // The controller would take two minutes to do this.

@@ -4,13 +4,12 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
+use super::{GPU, job_of};
 use crate::rig::{
     Audit, NODE_1, NODE_2, Stage, assert_refused, becomes, comes_to_say, each,
-    manifests::{ALL_RDMA_LINKS, Pod, claim_template, kueue, queues},
+    manifests::{ALL_RDMA_LINKS, Pod, claim, claim_template, kueue, mig, queues, template},
     repository, run, text, turn,
 };
-
-const GPU: &str = "nvidia.com/gpu";
 
 #[test]
 fn the_examples_queue_and_never_exceed_their_quota() {
@@ -18,7 +17,7 @@ fn the_examples_queue_and_never_exceed_their_quota() {
     stage.use_device_plugin(NODE_2);
     let audit = Audit::begin(&stage);
     stage.kubectl("apply -f deploy/examples");
-    comes_to_say(|| stage.reason("eng"), "WaitingForQuota: Pod set main needs 2 nvidia.com/gpu");
+    comes_to_say(|| stage.reason("eng"), "insufficient unused quota for nvidia.com/gpu in flavor h200, 2 more needed");
     let load = |queue: &str| {
         let status = stage.get(queue)["status"].take();
         let usage = each(&status["flavorsUsage"][0]["resources"]).map(|it| text(&it["total"]));
@@ -43,7 +42,7 @@ fn the_demo_shows_a_job_wait_and_then_its_devices() {
     let _turn = turn();
     let name = format!("demo-{}", std::process::id());
     let shown = run(Command::new(repository("hack/demo")).args(["--name", &name]).env("BERTH_BUILT", "1"), "").unwrap();
-    for line in ["eng waits: Pod set main needs 2 nvidia.com/gpu", "/dev/nvidia7", ALL_RDMA_LINKS, "eng has run"] {
+    for line in ["insufficient unused quota for nvidia.com/gpu", "/dev/nvidia7", ALL_RDMA_LINKS, "eng has run"] {
         assert!(shown.contains(line), "no {line:?} in:\n{shown}");
     }
     assert_refused(
@@ -79,6 +78,34 @@ fn limits_and_claims_share_one_quota_and_are_admitted_in_order() {
     stage.await_job("w");
     let history = audit.end();
     assert_eq!((history.peak(GPU, &[""]), history.started), (2, ["z", "y", "x", "w"].map(String::from).into()));
+}
+
+#[test]
+fn every_kind_of_claim_has_its_price() {
+    let stage = Stage::new();
+    stage.apply(&queues(GPU, 0));
+    let gpus = |name, count| json!({ "name": name, "deviceClassName": "gpu.nvidia.com", "count": count });
+    stage.apply(&[
+        template("slice", mig("1g.18gb")),
+        template("all", json!({ "deviceClassName": "gpu.nvidia.com", "allocationMode": "All" })),
+        claim_template(
+            "either",
+            json!({ "requests": [{ "name": "r", "firstAvailable": [gpus("a", 1), gpus("b", 3)] }] }),
+        ),
+        claim("direct", json!({ "deviceClassName": "gpu.nvidia.com" })),
+    ]);
+    let prices = [("slice", "250m"), ("all", "16"), ("either", "6"), ("direct", "1")];
+    for (name, _) in prices {
+        let pod = if name == "direct" { Pod::new().claim(name) } else { Pod::new().claims(&[name, "all-rdma"]) };
+        stage.apply(&[job_of(2, pod, name, &[])]);
+    }
+    for (name, price) in prices {
+        comes_to_say(|| stage.reason(name), &format!("current podset request ({price})"));
+    }
+    stage.kubectl("delete jobs slice all direct");
+    stage.apply(&queues("mrdma.google.com", 15)[1..2]);
+    stage.apply(&[Pod::new().claims(&["all-rdma"]).job("one"), Pod::new().claims(&["all-rdma"]).job("two")]);
+    comes_to_say(|| stage.reason("two"), "insufficient unused quota for mrdma.google.com in flavor any, 1 more needed");
 }
 
 #[test]
@@ -175,9 +202,6 @@ fn each_mistake_is_named_and_the_job_runs_once_all_are_mended() {
     };
     let change = |spec| stage.patch("clusterqueue/cq", &json!({ "spec": spec }));
     stage.apply(&[Pod::new().claims(&["later"]).job("job")]);
-    says("/later does not exist; create it");
-    let request = json!({ "name": "gpu", "exactly": { "deviceClassName": "gpu.nvidia.com" } });
-    stage.apply(&[claim_template("later", json!({ "requests": [request] }))]);
     says("this namespace has no LocalQueue \"lq\"");
     stage.kubectl("create rolebinding owner --clusterrole=edit --user=owner");
     stage.kubectl("get workloads,localqueues --as=owner");
@@ -185,20 +209,26 @@ fn each_mistake_is_named_and_the_job_runs_once_all_are_mended() {
     stage.apply(&[local]);
     says("ClusterQueue cq does not exist");
     stage.apply(std::slice::from_ref(&queue));
-    says("ResourceFlavor any, which does not exist");
+    says("ClusterQueue cq is inactive");
+    let cause = "ResourceFlavor any, which does not exist";
+    comes_to_say(|| stage.events(&text(&stage.workload("job")["metadata"]["name"])), cause);
+    comes_to_say(|| stage.condition("localqueue/lq", "Active"), cause);
 
     let mut groups = queue["spec"]["resourceGroups"].clone();
     groups[0]["coveredResources"] = json!([GPU, "cpu"]);
-    change(json!({ "resourceGroups": groups })).unwrap();
-    stage.apply(&[flavor]);
-    says("spec.resourceGroups[0].flavors[0].resources: add a nominalQuota for cpu");
+    assert_refused(change(json!({ "resourceGroups": groups })), "flavors[0].resources: add a nominalQuota for cpu");
+    groups = queue["spec"]["resourceGroups"].clone();
     for bad in [json!("8 GPUs"), json!(-1), json!("-1")] {
         groups[0]["flavors"][0]["resources"][0]["nominalQuota"] = bad;
         assert_refused(change(json!({ "resourceGroups": groups })), "resources[0].nominalQuota");
     }
-    change(json!({ "resourceGroups": queue["spec"]["resourceGroups"], "namespaceSelector": null })).unwrap();
+    change(json!({ "namespaceSelector": null })).unwrap();
+    stage.apply(&[flavor]);
     says("spec.namespaceSelector of ClusterQueue cq leaves this namespace out");
-    change(json!({ "namespaceSelector": {}, "cohortName": "all" })).unwrap();
+    change(json!({ "namespaceSelector": {}, "concurrentAdmissionPolicy": {} })).unwrap();
+    says("/later does not exist; create it");
+    let request = json!({ "name": "gpu", "exactly": { "deviceClassName": "gpu.nvidia.com" } });
+    stage.apply(&[claim_template("later", json!({ "requests": [request] }))]);
     stage.await_job("job");
-    comes_to_say(|| stage.condition("clusterqueue/cq", "berth.dev/UnhonouredFields"), "spec.cohortName");
+    comes_to_say(|| stage.condition("clusterqueue/cq", "berth.dev/UnhonouredFields"), "spec.concurrentAdmissionPolicy");
 }

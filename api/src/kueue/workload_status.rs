@@ -1,0 +1,206 @@
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::Toleration;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use super::{Named, Opaque, PodSet, Timestamp, schema};
+use crate::quantity::Quantity;
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct WorkloadStatus {
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "schema::conditions")]
+    pub conditions: Vec<Condition>,
+    pub admission: Option<Admission>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 8), transform = schema::by_name)]
+    pub admission_checks: Vec<CheckState>,
+    pub requeue_state: Option<RequeueState>,
+    /// Pods that have ended and will not be made again. Their quota is free.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 18), transform = schema::by_name)]
+    pub reclaimable_pods: Vec<ReclaimablePods>,
+    /// What it asks for in quota, while it waits.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 18), transform = schema::by_name)]
+    pub resource_requests: Vec<PodSetRequest>,
+    /// How long it was admitted before its last eviction.
+    pub accumulated_past_execution_time_seconds: Option<i32>,
+    pub scheduling_stats: Option<SchedulingStats>,
+    #[schemars(length(max = 256))]
+    pub cluster_name: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 20), inner(length(max = 256)))]
+    pub nominated_cluster_names: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 8), transform = schema::by_name)]
+    pub unhealthy_nodes: Vec<Named>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 8), transform = schema::by_name)]
+    pub preemption_gates: Vec<GateState>,
+}
+
+impl WorkloadStatus {
+    /// A check speaks for one reservation alone. One that asked for a retry has it counted.
+    pub fn reset_checks(&mut self, now: &Timestamp) {
+        for check in self.admission_checks.iter_mut().filter(|it| it.state != Verdict::Pending) {
+            *check = CheckState {
+                name: check.name.clone(),
+                last_transition_time: now.clone(),
+                message: format!("Pending again for the next reservation; it was {:?}", check.state),
+                requeue_after_seconds: check.requeue_after_seconds,
+                retry_count: (check.state == Verdict::Retry).then(|| check.retry_count.unwrap_or(0).saturating_add(1)),
+                ..CheckState::default()
+            };
+        }
+    }
+}
+
+/// The quota that the workload holds, until it finishes or this is removed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Admission {
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[schemars(length(max = 253), regex(pattern = schema::NAME))]
+    pub cluster_queue: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 18), transform = schema::by_name)]
+    pub pod_set_assignments: Vec<PodSetAssignment>,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PodSetAssignment {
+    #[serde(default = "PodSet::default_name")]
+    #[schemars(length(max = 63), regex(pattern = schema::LABEL))]
+    pub name: String,
+    /// The flavor of each resource.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub flavors: BTreeMap<String, String>,
+    /// What all the pods take together, their claims included.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub resource_usage: BTreeMap<String, Quantity>,
+    #[schemars(range(min = 0))]
+    pub count: Option<i32>,
+    pub topology_assignment: Option<Opaque>,
+    #[schemars(extend("enum" = ["Pending", "Ready"]))]
+    pub delayed_topology_request: Option<String>,
+}
+
+/// Written by the check's controller.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct CheckState {
+    #[schemars(length(min = 1, max = 316))]
+    pub name: String,
+    pub state: Verdict,
+    pub last_transition_time: Timestamp,
+    #[schemars(length(max = 32768))]
+    pub message: String,
+    /// With Retry: how long the workload stays out of the queue.
+    #[schemars(range(min = 0))]
+    pub requeue_after_seconds: Option<i32>,
+    #[schemars(range(min = 0))]
+    pub retry_count: Option<i32>,
+    /// What the pods get when they start.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 18))]
+    pub pod_set_updates: Vec<PodSetUpdate>,
+}
+
+/// Retry evicts the workload, and Rejected makes it inactive.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum Verdict {
+    #[default]
+    Pending,
+    Ready,
+    Retry,
+    Rejected,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PodSetUpdate {
+    #[schemars(length(max = 63), regex(pattern = schema::LABEL))]
+    pub name: String,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub node_selector: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "schema::tolerations")]
+    pub tolerations: Vec<Toleration>,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RequeueState {
+    /// How often its pods were not ready in time.
+    #[schemars(range(min = 0))]
+    pub count: Option<i32>,
+    pub requeue_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ReclaimablePods {
+    #[schemars(length(max = 63), regex(pattern = schema::LABEL))]
+    pub name: String,
+    #[schemars(range(min = 0))]
+    pub count: i32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PodSetRequest {
+    #[schemars(length(max = 63), regex(pattern = schema::LABEL))]
+    pub name: String,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub resources: BTreeMap<String, Quantity>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SchedulingStats {
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256))]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["reason", "underlyingCause"]))]
+    pub evictions: Vec<Evictions>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Evictions {
+    #[schemars(length(max = 316))]
+    pub reason: String,
+    #[schemars(length(max = 316))]
+    pub underlying_cause: String,
+    #[schemars(range(min = 0))]
+    pub count: i32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct GateState {
+    #[schemars(length(min = 1, max = 63))]
+    pub name: String,
+    pub position: GatePosition,
+    pub last_transition_time: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum GatePosition {
+    #[default]
+    Closed,
+    Open,
+}

@@ -1,0 +1,332 @@
+//! The configuration file, which is Kueue's. A setting that has no effect is reported by name, and an unknown one refused.
+
+use std::{collections::BTreeMap, path::Path, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use berth_api::{quantity::Quantity, report::decode};
+use berth_planner::{FairRule, PastUsage, Settings};
+use k8s_openapi::jiff::SignedDuration;
+use serde::Deserialize;
+use serde_json::Value;
+
+const MAX_SIZE: u64 = 1 << 20;
+const KUEUES_LEASE: &str = "c1f6bfd2.kueue.x-k8s.io";
+/// Of Kueue's process and its integrations. Berth has its flags and its chart for the first.
+const UNHONOURED: [&str; 16] = [
+    "namespace",
+    "webhook",
+    "leaderElection",
+    "metrics",
+    "health",
+    "pprofBindAddress",
+    "controller",
+    "tls",
+    "internalCertManagement",
+    "clientConnection",
+    "visibilityServer",
+    "queueVisibility",
+    "multiKueue",
+    "integrations",
+    "managedJobsNamespaceSelector",
+    "manageJobsWithoutQueueName",
+];
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Config {
+    pub wait_for_pods_ready: Option<PodsReady>,
+    fair_sharing: Option<FairSharing>,
+    admission_fair_sharing: Option<AdmissionFairSharing>,
+    pub resources: Resources,
+    object_retention_policies: Retentions,
+    feature_gates: BTreeMap<String, bool>,
+    #[serde(skip)]
+    pub kueues_lease: String,
+    #[serde(skip)]
+    pub unhonoured: Vec<String>,
+}
+
+/// As Go writes one, such as `1h30m`.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Span(pub Duration);
+
+impl TryFrom<String> for Span {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let parsed = if text == "0" { Ok(SignedDuration::ZERO) } else { text.parse() };
+        let span = parsed.ok().and_then(|it| Duration::try_from(it).ok());
+        span.map(Self).ok_or_else(|| format!("{text:.64?} is no length of time; write one like 90s or 1h30m"))
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct PodsReady {
+    timeout: Span,
+    recovery_timeout: Option<Span>,
+    block_admission: bool,
+    pub requeuing_strategy: Requeuing,
+}
+
+impl PodsReady {
+    pub fn timeout(&self) -> Duration {
+        if self.timeout.0.is_zero() { Duration::from_mins(30) } else { self.timeout.0 }
+    }
+
+    pub fn recovery_timeout(&self) -> Option<Duration> {
+        Some(self.recovery_timeout.map_or(self.timeout(), |it| it.0)).filter(|it| !it.is_zero())
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Requeuing {
+    pub timestamp: Place,
+    pub backoff_limit_count: Option<u16>,
+    pub backoff_base_seconds: u32,
+    pub backoff_max_seconds: u32,
+}
+
+impl Default for Requeuing {
+    fn default() -> Self {
+        Self {
+            timestamp: Place::Eviction,
+            backoff_limit_count: None,
+            backoff_base_seconds: 60,
+            backoff_max_seconds: 3600,
+        }
+    }
+}
+
+/// The time by which a workload whose pods were not ready is queued again.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub enum Place {
+    Creation,
+    Eviction,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct FairSharing {
+    preemption_strategies: Vec<Strategy>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+enum Strategy {
+    LessThanOrEqualToFinalShare,
+    LessThanInitialShare,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct AdmissionFairSharing {
+    usage_half_life_time: Span,
+    usage_sampling_interval: Span,
+    resource_weights: BTreeMap<String, f64>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Resources {
+    pub quota_check_strategy: Undeclared,
+    pub exclude_resource_prefixes: Vec<String>,
+    pub transformations: Vec<Transformation>,
+    pub device_class_mappings: Vec<Mapping>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+pub enum Undeclared {
+    #[default]
+    BlockUndeclared,
+    IgnoreUndeclared,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Transformation {
+    pub input: String,
+    #[serde(default)]
+    pub strategy: Input,
+    pub multiply_by: Option<String>,
+    #[serde(default)]
+    pub outputs: BTreeMap<String, Factor>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+pub enum Input {
+    #[default]
+    Retain,
+    Replace,
+}
+
+/// In billionths.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Factor(pub i128);
+
+impl TryFrom<Value> for Factor {
+    type Error = String;
+
+    #[expect(clippy::cast_possible_truncation, reason = "it is whole, and saturates")]
+    fn try_from(value: Value) -> Result<Self, String> {
+        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let number = Quantity::from(text).approximate().map_err(|error| format!("{value} {error}"))?;
+        Ok(Self((number * 1e9).round() as i128))
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Mapping {
+    pub name: String,
+    pub device_class_names: Vec<String>,
+    #[serde(default)]
+    sources: Vec<Value>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Retentions {
+    workloads: Retention,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Retention {
+    pub after_finished: Option<Span>,
+    pub after_deactivated_by_kueue: Option<Span>,
+}
+
+impl Config {
+    pub fn load(path: Option<&Path>) -> Result<Self> {
+        let Some(path) = path else { return Self::parse("") };
+        let read = || {
+            ensure!(std::fs::metadata(path)?.len() <= MAX_SIZE, "it is larger than 1 MiB");
+            Self::parse(&std::fs::read_to_string(path)?)
+        };
+        read().with_context(|| format!("reading {}", path.display()))
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        let document: Option<serde_json::Map<_, _>> = serde_saphyr::from_str(text)?;
+        let mut document = document.unwrap_or_default();
+        document.retain(|_, value| !value.is_null());
+        let kind = document.remove("kind");
+        ensure!(
+            kind.is_none_or(|it| it == "Configuration"),
+            "kind: write Configuration; of a ConfigMap, give its file"
+        );
+        // v1beta1 has a switch in each of these sections, and other defaults for waiting for pods.
+        let is_old = document.remove("apiVersion").is_some_and(|it| it == "config.kueue.x-k8s.io/v1beta1");
+        for section in ["waitForPodsReady", "fairSharing"].into_iter().filter(|_| is_old) {
+            if document.get_mut(section).and_then(|it| it.as_object_mut()?.remove("enable")) != Some(true.into()) {
+                document.remove(section);
+            }
+        }
+        if let Some(Value::Object(rules)) = document.get_mut("waitForPodsReady").filter(|_| is_old) {
+            rules.entry("blockAdmission").or_insert(true.into());
+            rules.entry("timeout").or_insert("5m".into());
+        }
+        let lease =
+            document.get("leaderElection").and_then(|it| it["resourceName"].as_str()).filter(|it| !it.is_empty());
+        let kueues_lease = lease.unwrap_or(KUEUES_LEASE).to_owned();
+        let is_set = |name: &&str| document.remove(*name).is_some_and(|it| it != false);
+        let unhonoured = UNHONOURED.into_iter().filter(is_set).map(String::from).collect();
+        let mut config = Self { kueues_lease, unhonoured, ..decode(&document.into()).map_err(|why| anyhow!(why))? };
+
+        let mut gate = |name: &str, value| config.feature_gates.remove(name) == Some(value);
+        let (never_waits, forgets) = (gate("DisableWaitForPodsReady", true), gate("AdmissionFairSharing", false));
+        config.admission_fair_sharing.take_if(|_| forgets);
+        config.wait_for_pods_ready =
+            config.wait_for_pods_ready.or((!is_old).then(PodsReady::default)).filter(|_| !never_waits);
+        config.unhonoured.extend(config.feature_gates.keys().map(|name| format!("featureGates.{name}")));
+        config.check().map(|()| config)
+    }
+
+    fn check(&self) -> Result<()> {
+        let Resources { transformations, device_class_mappings: mappings, .. } = &self.resources;
+        for (index, Transformation { input, .. }) in transformations.iter().enumerate() {
+            let is_first = transformations[..index].iter().all(|it| it.input != *input);
+            ensure!(is_first, "resources.transformations[{index}].input: {input} is there twice; keep one");
+        }
+        for (index, mapping) in mappings.iter().enumerate() {
+            let field = format!("resources.deviceClassMappings[{index}]");
+            ensure!(
+                mapping.sources.is_empty(),
+                "{field}.sources: Berth counts devices, and parts of a GPU as such; remove it"
+            );
+            let earlier = || mappings[..index].iter().flat_map(|it| &it.device_class_names);
+            let twice = mapping.device_class_names.iter().find(|name| earlier().any(|it| it == *name));
+            twice.map_or(Ok(()), |name| Err(anyhow!("{field}.deviceClassNames: {name} is mapped twice; keep one")))?;
+        }
+        let mut weights = self.admission_fair_sharing.iter().flat_map(|it| &it.resource_weights);
+        let negative = weights.find(|(_, weight)| !weight.is_finite() || **weight < 0.0);
+        negative
+            .map_or(Ok(()), |(name, _)| Err(anyhow!("admissionFairSharing.resourceWeights.{name}: write 0 or more")))
+    }
+
+    pub fn retention(&self) -> &Retention {
+        &self.object_retention_policies.workloads
+    }
+
+    pub fn settings(&self) -> Settings {
+        let rules = [
+            (Strategy::LessThanOrEqualToFinalShare, FairRule::AtMostFinalShare),
+            (Strategy::LessThanInitialShare, FairRule::BelowInitialShare),
+        ];
+        let chosen = |FairSharing { preemption_strategies: all }: &FairSharing| {
+            rules.into_iter().filter(|it| all.is_empty() || all.contains(&it.0)).map(|it| it.1).collect()
+        };
+        let past_usage = self.admission_fair_sharing.as_ref().map(|it| PastUsage {
+            half_life: it.usage_half_life_time.0,
+            interval: Some(it.usage_sampling_interval.0).filter(|it| !it.is_zero()).unwrap_or(Duration::from_mins(5)),
+            weights: it.resource_weights.clone(),
+        });
+        let one_at_a_time = self.wait_for_pods_ready.as_ref().is_some_and(|it| it.block_admission);
+        Settings { fair_sharing: self.fair_sharing.as_ref().map(chosen), past_usage, one_at_a_time }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_of_kueues_versions_are_read_as_people_save_them() {
+        let read = |version, rest: &str| {
+            let text = format!("\u{feff}apiVersion: config.kueue.x-k8s.io/{version}\r\nkind: Configuration\r\n{rest}");
+            let config = Config::parse(&text).unwrap();
+            (
+                config.wait_for_pods_ready.as_ref().map(|it| it.timeout().as_secs()),
+                config.settings().fair_sharing.map(|it| it.len()),
+            )
+        };
+        assert_eq!([read("v1beta2", ""), read("v1beta1", "")], [(Some(1800), None), (None, None)]);
+        assert_eq!(read("v1beta2", "fairSharing: {}\r\nwaitForPodsReady: {timeout: 1m30s}"), (Some(90), Some(2)));
+        assert_eq!(
+            read("v1beta1", "fairSharing: {enable: false}\r\nwaitForPodsReady: {enable: true}"),
+            (Some(300), None)
+        );
+        let old = "{apiVersion: config.kueue.x-k8s.io/v1beta1, waitForPodsReady: {enable: true}, queueVisibility: {}}";
+        assert!(Config::parse(old).unwrap().settings().one_at_a_time);
+        assert_eq!(read("v1beta2", "featureGates: {DisableWaitForPodsReady: true}"), (None, None));
+    }
+
+    #[test]
+    fn what_has_no_effect_is_named_and_a_mistake_is_refused() {
+        let config = Config::parse("{health: {}, manageJobsWithoutQueueName: false, featureGates: {A: true}}").unwrap();
+        assert_eq!(config.unhonoured, ["health", "featureGates.A"]);
+        for (text, words) in [
+            ("fairsharing: {}", "unknown field `fairsharing`"),
+            ("waitForPodsReady: {timeout: -5m}", "waitForPodsReady.timeout: \"-5m\" is no length of time"),
+            ("resources: {transformations: [{input: a, outputs: {b: much}}]}", "outputs.b: \"much\" is not a quantity"),
+            ("resources: {transformations: [{input: a}, {input: a}]}", "transformations[1].input: a is there twice"),
+            ("kind: ConfigMap", "kind: write Configuration"),
+        ] {
+            let error = Config::parse(text).unwrap_err().to_string();
+            assert!(error.contains(words), "{error}");
+        }
+    }
+}

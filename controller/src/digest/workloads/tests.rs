@@ -1,0 +1,117 @@
+use berth_api::{inventory::Inventory, names::INVENTORY_ANNOTATION};
+use serde_json::{Value, from_value, json};
+
+use super::*;
+use crate::config::Config;
+
+const TEMPLATE: &str = "resourceClaimTemplateName";
+
+/// Nodes of up to eight H100s, one of them with three NICs.
+fn prices() -> Prices {
+    let mut prices = Prices::default();
+    let devices = &mut prices.devices;
+    let mut slice = |name: &str, driver, pool, all: Vec<Value>| {
+        let spec = json!({ "driver": driver, "pool": { "name": pool }, "devices": all });
+        devices.catalog.set_slice(name.into(), from_value(json!({ "spec": spec })).unwrap());
+    };
+    for (name, pool, gpus) in [("a", "big", 0..5), ("b", "big", 4..8), ("c", "small", 0..6)] {
+        let parts = gpus.flat_map(|gpu| ["", "-shared"].map(|part| json!({ "name": format!("gpu-{gpu}{part}") })));
+        slice(name, "gpu.nvidia.com", pool, parts.collect());
+    }
+    let nic = |rdma| json!({ "name": "nic", "attributes": { "rdma": { "bool": rdma } } });
+    slice("d", "dra.net", "big", [true, true, false].map(nic).into());
+    let model: Value = serde_json::from_str(include_str!("../../../../layout/h100.json")).unwrap();
+    let inventory: Inventory =
+        from_value(json!({ "slots": 4, "types": [{ "model": model, "attributes": {} }] })).unwrap();
+    let node = json!({ "annotations": { INVENTORY_ANNOTATION: json!(inventory).to_string() } });
+    devices.catalog.set_node("big", Some(&from_value(node).unwrap()));
+    let of_type = |kind| format!("device.attributes['gpu.nvidia.com'].type == '{kind}'");
+    for (name, selector, resource) in [
+        ("mig", of_type("mig"), None),
+        ("share", of_type("share"), None),
+        ("rdma", "device.attributes['dra.net'].rdma".into(), None),
+        ("fpga", "true".into(), Some("example.com/fpga")),
+    ] {
+        let spec = json!({ "selectors": [{ "cel": { "expression": selector } }], "extendedResourceName": resource });
+        devices.set_class(name.into(), from_value(json!({ "spec": spec })).unwrap());
+    }
+    prices
+}
+
+/// What three such pods cost, as `resource=thousandths`, with what that counts as where it is not covered.
+fn cost_of(mut prices: Prices, pod: Value, config: &str) -> Result<String, String> {
+    let sets = Sets::new(&[from_value(json!({ "template": { "spec": pod } })).unwrap()], "team");
+    let priced = prices.of(&sets, "team", |_| 3, &Config::parse(config).unwrap().resources)?;
+    let otherwise =
+        |it: &&Request| if let Uncovered::CountsAs(other) = &it.uncovered { Some((**other).clone()) } else { None };
+    let words = |it: &Request| format!("{}={}", it.resource, it.total(3).map_or("?".into(), |it| it.0.to_string()));
+    let request = &priced[0].requests[0];
+    Ok(otherwise(&request).map_or(words(request), |other| format!("{} or {}", words(request), words(&other))))
+}
+
+fn cost(reference: &str, request: Value, config: &str) -> Result<String, String> {
+    let (mut prices, spec) = (prices(), from_value(json!({ "devices": { "requests": [request] } })).unwrap());
+    prices.devices.set_template(Key::new("team", "c"), Some(&spec));
+    prices.devices.set_claim(Key::new("team", "c"), Some(&spec));
+    cost_of(prices, json!({ "resourceClaims": [{ reference: "c" }] }), config)
+}
+
+fn exactly(class: &str, mut rest: Value) -> String {
+    rest["deviceClassName"] = class.into();
+    cost(TEMPLATE, json!({ "exactly": rest }), "").unwrap_or_else(|why| why)
+}
+
+#[test]
+fn claims_for_gpus_count_like_limits() {
+    let count = |count: u8| json!({ "deviceClassName": "gpu.nvidia.com", "count": count });
+    assert_eq!(exactly("gpu.nvidia.com", json!({ "count": 2 })), "nvidia.com/gpu=6000");
+    assert_eq!(exactly("gpu.nvidia.com", json!({ "allocationMode": "All" })), "nvidia.com/gpu=24000");
+    assert_eq!(exactly("gpu.nvidia.com", json!({ "adminAccess": true })), "pods=3000");
+    assert_eq!(cost("resourceClaimName", json!({ "exactly": count(2) }), "").unwrap(), "nvidia.com/gpu=2000");
+    let alternatives = json!({ "firstAvailable": [count(1), count(4), { "deviceClassName": "mig" }] });
+    assert_eq!(cost(TEMPLATE, alternatives, "").unwrap(), "nvidia.com/gpu=12000");
+    let mapped = "resources: {deviceClassMappings: [{name: whole, deviceClassNames: [gpu.nvidia.com]}]}";
+    assert_eq!(cost(TEMPLATE, json!({ "exactly": count(1) }), mapped).unwrap(), "whole=3000");
+}
+
+#[test]
+fn a_partition_or_a_share_counts_as_its_part_of_the_cards_memory() {
+    let selecting = |expression: String| json!({ "selectors": [{ "cel": { "expression": expression } }] });
+    let profile = |name| selecting(format!("device.attributes['gpu.nvidia.com'].profile == '{name}'"));
+    assert_eq!(exactly("mig", profile("1g.10gb")), "mig=3000 or nvidia.com/gpu=375");
+    assert_eq!(exactly("mig", profile("3g.40gb")), "mig=3000 or nvidia.com/gpu=1500");
+    assert_eq!(
+        [exactly("mig", profile("unheard of")), exactly("mig", json!({}))],
+        ["mig=3000 or nvidia.com/gpu=3000"; 2]
+    );
+    let by_capacity = exactly("share", json!({ "capacity": { "requests": { "memory": "20Gi" } } }));
+    assert_eq!(
+        [by_capacity, exactly("share", selecting(crate::claims::at_least(20 << 30)))],
+        ["share=3000 or nvidia.com/gpu=753"; 2]
+    );
+    let limit = json!({ "containers": [{ "resources": { "limits": { "nvidia.com/mig-1g.20gb": 2 } } }] });
+    assert_eq!(cost_of(prices(), limit, "").unwrap(), "nvidia.com/mig-1g.20gb=6000 or nvidia.com/gpu=1500");
+}
+
+#[test]
+fn other_drivers_devices_count_under_their_class_or_its_extended_resource() {
+    assert_eq!(exactly("rdma", json!({ "allocationMode": "All" })), "rdma=6000");
+    assert_eq!(exactly("fpga", json!({})), "fpga=3000 or example.com/fpga=3000");
+}
+
+#[test]
+fn what_cannot_be_priced_says_why() {
+    assert!(exactly("gpu.nvidia.com", json!({ "count": i64::MAX })).contains("more than 2^63 - 1 of nvidia.com/gpu"));
+    assert!(
+        cost_of(prices(), json!({ "containers": 7 }), "")
+            .unwrap_err()
+            .starts_with("spec.podSets[main].template is not")
+    );
+}
+
+#[test]
+fn the_quota_of_pods_that_have_ended_is_free() {
+    let assignment = json!({ "count": 4, "flavors": { "cpu": "a" }, "resourceUsage": { "cpu": 6 } });
+    let stored = from_value(json!({ "clusterQueue": "cq", "podSetAssignments": [assignment] })).unwrap();
+    assert_eq!([9, 4, 1].map(|left| admission(&stored, |_| (9, left)).usage().next().unwrap().1.0), [6000, 6000, 1500]);
+}

@@ -1,0 +1,250 @@
+//! The next change that a Workload needs: from the planner's decision, its queues, its checks and the time.
+//!
+//! ```text
+//! waits ──► QuotaReserved ──► Admitted ──► Finished
+//!   ▲             └──────┬───────┘
+//!   └── Requeued ◄── Evicted: it holds its quota until whoever runs it removes the admission
+//! ```
+
+mod draft;
+#[cfg(test)]
+mod tests;
+
+use berth_api::kueue::{
+    CheckRule, StopPolicy, Verdict,
+    conditions::{
+        self, ADMITTED, BLOCKED_ON_GATES, DEACTIVATED, DEACTIVATION_TARGET, EVICTED, FINISHED, MISCONFIGURED,
+        PODS_READY, PREEMPTED, REQUEUED, WAIT_FOR_RECOVERY,
+    },
+};
+use berth_planner::{Decision, Preemptor, Reason, Time};
+use draft::Draft;
+use serde_json::json;
+
+use super::{
+    record::{Record, seconds},
+    wording,
+    writer::Change,
+};
+use crate::{clock, config::Config};
+
+pub const BY_CHECK: &str = "AdmissionCheck";
+pub const BY_PODS_NOT_READY: &str = "PodsReadyTimeout";
+pub const GATED: &str = "AdmissionGated";
+pub const ON_HOLD: &str = "OnHold";
+pub const REPLACED: &str = "WorkloadSliceReplaced";
+
+/// What a workload's status depends on, beside itself.
+pub struct Context<'a> {
+    pub config: &'a Config,
+    pub now: Time,
+    /// Nobody may have been there to say that pods were ready before this.
+    pub started: Time,
+    /// `None` for a queue that does not exist, or is being deleted.
+    pub local_queue: Option<StopPolicy>,
+    pub cluster_queue: Option<QueueRules<'a>>,
+    /// The value of its WorkloadPriorityClass, if that has changed and it has yet to follow.
+    pub priority: Option<i32>,
+    pub is_replaced: bool,
+    /// The workload that it grows from, while that runs.
+    pub older: Option<&'a Record>,
+    /// The message for its preemption.
+    pub preemption: &'a dyn Fn(&Preemptor) -> String,
+}
+
+#[derive(Clone, Copy)]
+pub struct QueueRules<'a> {
+    pub stop: StopPolicy,
+    pub flavors: &'a [String],
+    pub checks: &'a [CheckRule],
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Step {
+    pub change: Option<Change>,
+    pub urgent: bool,
+    /// Whether the change is for its job.
+    pub is_for_job: bool,
+    pub deadline: Option<Time>,
+}
+
+pub fn next(record: &Record, context: &Context<'_>) -> Step {
+    let (patch, retention) =
+        (|it| Step { change: Some(Change::Object(it)), urgent: true, ..Step::default() }, context.config.retention());
+    let expiry = |end: Option<Time>, is_for_job| match end {
+        Some(end) if end <= context.now && !record.deleted => {
+            Step { change: Some(Change::Delete), is_for_job, ..Step::default() }
+        }
+        end => Step { deadline: end.filter(|end| *end > context.now), ..Step::default() },
+    };
+    if let Some(others) = record.left_behind.as_ref().filter(|_| record.deleted) {
+        return patch(json!({ "metadata": { "finalizers": others } }));
+    }
+    if let Some(finished) = record.since(FINISHED) {
+        return expiry(retention.after_finished.map(|it| finished.saturating_add(it.0)), false);
+    }
+    if record.active && record.is(DEACTIVATION_TARGET).is_some() {
+        return patch(json!({ "spec": { "active": false } }));
+    }
+    if let Some(priority) = context.priority.filter(|it| *it != record.priority) {
+        return patch(json!({ "spec": { "priority": priority } }));
+    }
+
+    let mut draft = Draft::new(record, context.now);
+    if context.is_replaced {
+        draft.set(FINISHED, true, REPLACED, "A larger workload of the same job has taken its place");
+    } else if !record.active {
+        deactivate(&mut draft);
+    } else if record.status.admission.is_some() {
+        hold(&mut draft, context);
+    } else {
+        wait(&mut draft, context);
+    }
+    // A job's time runs on when it grows.
+    if let Some((older, since)) = context.older.and_then(|it| Some((it, it.since(ADMITTED)?)))
+        && record.max_time.is_some()
+        && record.is(ADMITTED).is_none()
+        && draft.has_all_it_needs()
+    {
+        let ran = seconds(older.status.accumulated_past_execution_time_seconds.unwrap_or(0))
+            + context.now.saturating_sub(since);
+        draft.status.accumulated_past_execution_time_seconds = ran.as_secs().try_into().ok();
+    }
+    let step = draft.finish();
+    let given_up = record.is(EVICTED).filter(|it| it.reason.starts_with("DeactivatedDueTo") && !record.active);
+    match given_up
+        .zip(retention.after_deactivated_by_kueue)
+        .filter(|_| step.change.is_none() && context.older.is_none())
+    {
+        Some((eviction, time)) => expiry(Some(clock::of(&eviction.last_transition_time).saturating_add(time.0)), true),
+        None => step,
+    }
+}
+
+fn deactivate(draft: &mut Draft<'_>) {
+    let (record, message) = (draft.record, "The workload is deactivated");
+    let cause = record.is(DEACTIVATION_TARGET);
+    let message = cause.map_or(message.into(), |it| format!("{message} due to {}", it.message));
+    if record.is(EVICTED).is_none() || cause.is_some() {
+        draft.evict(DEACTIVATED, cause.map_or("", |it| &it.reason), &message);
+    }
+    draft.status.conditions.retain(|it| it.type_ != DEACTIVATION_TARGET);
+    draft.status.requeue_state = None;
+    if record.status.admission.is_none() {
+        draft.release(DEACTIVATED, "The workload is deactivated; set spec.active to true to join the queue");
+    }
+}
+
+fn wait(draft: &mut Draft<'_>, context: &Context<'_>) {
+    let record = draft.record;
+    if record.has_failed_a_check() {
+        return fail_checks(draft);
+    }
+    let is_resting = record.rests_until().is_some_and(|end| !draft.has_come(end));
+    if let Some(state) = draft.status.requeue_state.as_mut().filter(|_| !is_resting) {
+        state.requeue_at = None;
+    }
+    let stop = conditions::find(&record.status.conditions, REQUEUED).filter(|it| it.status != "True");
+    let requeued = stop.and_then(|stop| match stop.reason.as_str() {
+        BY_CHECK | BY_PODS_NOT_READY => (!is_resting).then_some(("BackoffFinished", "Its back-off has ended")),
+        "LocalQueueStopped" if context.local_queue != Some(StopPolicy::None) => None,
+        "LocalQueueStopped" => Some(("LocalQueueRestarted", "Its LocalQueue has been started again")),
+        "ClusterQueueStopped" if context.cluster_queue.is_none_or(|it| it.stop != StopPolicy::None) => None,
+        "ClusterQueueStopped" => Some(("ClusterQueueRestarted", "Its ClusterQueue has been started again")),
+        reason => reason.starts_with(DEACTIVATED).then_some(("Reactivated", "It has been made active again")),
+    });
+    requeued.into_iter().for_each(|(reason, message)| draft.set(REQUEUED, true, reason, message));
+
+    match (&record.decision, &record.gated_by) {
+        (Some(Decision::Admit(admission)), _) => draft.reserve(admission),
+        _ if record.is_on_hold() || record.deleted => {}
+        (_, Some(gates)) => draft.release(GATED, &format!("Admission is gated by: {gates}")),
+        (Some(Decision::Wait(reason)), _) => {
+            let (name, message) = wording::waiting(reason);
+            draft.release(name, &message);
+            draft.status.resource_requests.clone_from(&record.requests);
+            if *reason == Reason::PreemptionGated {
+                draft.set(BLOCKED_ON_GATES, true, "PreemptionGated", &message);
+            }
+        }
+        _ => {}
+    }
+    context.cluster_queue.into_iter().for_each(|queue| draft.follow_checks(queue));
+}
+
+fn hold(draft: &mut Draft<'_>, context: &Context<'_>) {
+    let record = draft.record;
+    if record.is(EVICTED).is_some() {
+        return;
+    }
+    if let Some(Decision::Preempt(by)) = &record.decision {
+        let message = (context.preemption)(by);
+        draft.evict(PREEMPTED, "", &message);
+        return draft.set(PREEMPTED, true, wording::right(by.right).0, &message);
+    }
+    context.cluster_queue.into_iter().for_each(|queue| draft.follow_checks(queue));
+    if record.has_failed_a_check() {
+        return fail_checks(draft);
+    }
+    for (kind, policy) in
+        [("LocalQueue", context.local_queue), ("ClusterQueue", context.cluster_queue.map(|it| it.stop))]
+    {
+        match (policy, record.is(ADMITTED)) {
+            (Some(StopPolicy::HoldAndDrain), Some(_)) => {
+                return draft.evict(&format!("{kind}Stopped"), "", &format!("The {kind} is stopped"));
+            }
+            (Some(StopPolicy::None), _) | (_, Some(_)) => {}
+            // Nothing runs yet, so there is nothing to wait for.
+            (None, None) => return draft.release(MISCONFIGURED, &format!("Its {kind} is gone, or is being deleted")),
+            (Some(_), None) => return draft.release("Suspended", &format!("Its {kind} is stopped")),
+        }
+    }
+    let Some(admitted) = record.since(ADMITTED) else { return };
+    if record.time_left().is_some_and(|left| draft.has_come(admitted + left)) {
+        draft.status.accumulated_past_execution_time_seconds = None;
+        return draft.give_up("MaximumExecutionTimeExceeded", "exceeding the maximum execution time");
+    }
+    await_pods(draft, context, admitted);
+}
+
+fn fail_checks(draft: &mut Draft<'_>) {
+    let checks = &draft.record.status.admission_checks;
+    let verdict =
+        if checks.iter().any(|it| it.state == Verdict::Rejected) { Verdict::Rejected } else { Verdict::Retry };
+    let failed = || checks.iter().filter(|it| it.state == verdict);
+    let names = Vec::from_iter(failed().map(|it| format!("{} ({})", it.name, it.message))).join("; ");
+    let message = format!("AdmissionCheck in {verdict:?} state: {names}");
+    if verdict == Verdict::Rejected {
+        return draft.give_up(BY_CHECK, &message);
+    }
+    let ends =
+        failed().filter_map(|it| Some(clock::of(&it.last_transition_time.0) + seconds(it.requeue_after_seconds?)));
+    ends.max().into_iter().for_each(|end| draft.rest(end));
+    match draft.status.admission {
+        Some(_) => draft.evict(BY_CHECK, "", &format!("Evicted due to {message}")),
+        None => draft.reset_checks(),
+    }
+}
+
+fn await_pods(draft: &mut Draft<'_>, context: &Context<'_>, admitted: Time) -> Option<()> {
+    let (rules, record) = (context.config.wait_for_pods_ready.as_ref()?, draft.record);
+    let (cause, since, time) = match conditions::find(&record.status.conditions, PODS_READY) {
+        Some(ready) if ready.status == "True" => return None,
+        Some(it) if it.reason == WAIT_FOR_RECOVERY => {
+            (WAIT_FOR_RECOVERY, clock::of(&it.last_transition_time), rules.recovery_timeout()?)
+        }
+        _ => (conditions::WAIT_FOR_START, admitted, rules.timeout()),
+    };
+    draft.has_come(since.max(admitted).max(context.started).saturating_add(time)).then_some(())?;
+    let strategy = &rules.requeuing_strategy;
+    let retry = record.status.requeue_state.as_ref().and_then(|it| it.count).unwrap_or(0).saturating_add(1);
+    if strategy.backoff_limit_count.is_some_and(|most| retry > most.into()) {
+        draft.give_up("RequeuingLimitExceeded", "its pods not being ready in time, too often");
+    } else {
+        let pause = clock::back_off(retry, strategy.backoff_base_seconds, strategy.backoff_max_seconds);
+        draft.rest(context.now + Time::from_secs(pause.into()));
+        draft.status.requeue_state.get_or_insert_default().count = Some(retry);
+        draft.evict(BY_PODS_NOT_READY, cause, &format!("Its pods were not all ready within {time:?}"));
+    }
+    Some(())
+}

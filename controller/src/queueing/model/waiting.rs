@@ -1,0 +1,43 @@
+//! The workloads that wait for a queue, in order.
+
+use std::collections::BTreeMap;
+
+use berth_planner::{Key, Time};
+
+use super::Model;
+
+/// A workload in its queues.
+pub struct Waiting {
+    pub key: Key,
+    pub local_queue: String,
+    pub priority: i32,
+    pub created: Time,
+    pub job: Option<(String, String)>,
+    /// In the ClusterQueue and in the LocalQueue, from 0.
+    pub positions: (usize, usize),
+}
+
+impl Model {
+    /// `queue` has no namespace if it is a ClusterQueue. `None` if it does not exist.
+    pub fn waiting(&self, queue: &Key, offset: usize, limit: usize) -> Option<Vec<Waiting>> {
+        let is_local = !queue.namespace.is_empty();
+        let name = if is_local {
+            &self.local_queues.get(queue)?.cluster_queue
+        } else {
+            self.cluster_queues.get_key_value(&queue.name)?.0
+        };
+        let mut ahead = BTreeMap::<_, usize>::new();
+        let placed = self.planner.line(name).enumerate().map(|(position, it)| {
+            let count = ahead.entry(it.local_queue).or_default();
+            (it, (position, std::mem::replace(count, *count + 1)))
+        });
+        let shown = placed.filter(|(it, _)| !is_local || it.local_queue == queue).skip(offset).take(limit);
+        let waiting = shown.filter_map(|(it, positions)| {
+            let record = self.workloads.get(it.workload)?;
+            let (key, local_queue, job) =
+                (it.workload.clone(), it.local_queue.name.clone(), record.job.clone().zip(record.job_uid.clone()));
+            Some(Waiting { key, local_queue, priority: it.priority, created: record.created, job, positions })
+        });
+        Some(waiting.collect())
+    }
+}

@@ -1,0 +1,151 @@
+//! Workloads: their changes, and their status.
+
+use std::mem;
+
+use berth_api::kueue::{
+    GROUP, Workload,
+    conditions::{ADMITTED, FINISHED},
+};
+use berth_planner::{Decision, Event, Key, Preemptor, Time};
+
+use super::Model;
+use crate::queueing::{
+    lifecycle::{self, Context, QueueRules},
+    record::Record,
+    wording,
+    writer::{Kind, Write},
+};
+
+impl Model {
+    pub fn workload(&mut self, key: Key, object: Option<Workload>) {
+        let (mut old, mut new) = (self.workloads.remove(&key), object.map(Record::new));
+        // A list can show another of the same name, with no deletion between.
+        if old.take_if(|old| new.as_ref().is_some_and(|new| new.uid != old.uid)).is_some() {
+            self.planner.apply(Event::Workload(key.clone(), None));
+        }
+        if let Some((old, new)) = old.as_ref().zip(new.as_mut()).filter(|(old, new)| old.version == new.version) {
+            new.decision.clone_from(&old.decision);
+        }
+        if let Some(deadline) = old.as_ref().and_then(|it| it.deadline) {
+            self.deadlines.remove(&(deadline, key.clone()));
+        }
+        if let Some(new) = &new {
+            self.note_history(&key, old.as_ref(), new);
+            let older =
+                new.replaces.iter().filter(|_| new.is(ADMITTED).is_some()).map(|name| Key::new(&key.namespace, name));
+            // One that is listed later is looked at then.
+            for older in older.filter(|older| self.started.is_none() || self.workloads.contains_key(older)) {
+                self.stale.workloads.insert(older.clone());
+                self.replaced.insert(older);
+            }
+        } else {
+            self.replaced.remove(&key);
+            self.reclassed.remove(&key);
+        }
+        if old.iter().chain(&new).any(|it| !it.status.admission_checks.is_empty()) {
+            self.output.checked.push(key.clone());
+        }
+        self.workloads.extend(new.map(|record| (key.clone(), record)));
+        self.stale.untold.push(key);
+    }
+
+    /// Marks the workloads that time, or a change of something else, may concern.
+    pub(super) fn mark_due(&mut self, now: Time) {
+        while let Some((_, key)) = self.deadlines.first().filter(|it| it.0 <= now) {
+            self.stale.untold.push(key.clone());
+            self.deadlines.pop_first();
+        }
+        let workloads = &self.workloads;
+        let classes = mem::take(&mut self.stale.priority_classes);
+        if !classes.is_empty() && self.decides {
+            let members = workloads.iter().filter(|it| it.1.priority_class.iter().any(|it| classes.contains(&it.name)));
+            self.reclassed.extend(members.map(|(key, _)| key.clone()));
+            self.stale.workloads.extend(self.reclassed.iter().cloned());
+        }
+        let of = |namespace: Option<String>| {
+            let all = workloads.range(Key::new(namespace.as_deref().unwrap_or_default(), "")..);
+            all.take_while(move |(key, _)| namespace.as_ref().is_none_or(|it| key.namespace == *it))
+        };
+        // At the start all are about to be looked at.
+        let is_start = self.stale.untold.len() >= workloads.len() && self.started.is_none() && self.decides;
+        for (namespace, only_claims) in mem::take(&mut self.stale.prices).into_iter().filter(|_| !is_start) {
+            let waiting =
+                of(namespace).filter(|(_, it)| it.status.admission.is_none() && (!only_claims || it.sets.has_claims()));
+            self.stale.untold.extend(waiting.map(|(key, _)| key.clone()));
+        }
+        for namespace in mem::take(&mut self.stale.namespaces).into_iter().filter(|_| !is_start) {
+            self.stale.workloads.extend(of(Some(namespace)).map(|(key, _)| key.clone()));
+        }
+    }
+
+    pub(super) fn tell_planner(&mut self, now: Time) {
+        for key in mem::take(&mut self.stale.untold) {
+            let workload = self.workloads.get_mut(&key).and_then(|record| {
+                // The planner says the others again if they still hold.
+                record.decision.take_if(|it| !matches!(it, Decision::Admit(_)));
+                record.for_planner(&key.namespace, &mut self.prices, &self.config, now)
+            });
+            self.planner.apply(Event::Workload(key.clone(), workload));
+            self.stale.workloads.insert(key);
+        }
+    }
+
+    /// The name of the ClusterQueue that it holds quota of, or waits for.
+    pub(super) fn cluster_queue_of<'a>(&'a self, key: &Key, record: &'a Record) -> Option<&'a String> {
+        let waits_for = || Some(&self.local_queues.get(&Key::new(&key.namespace, &record.queue))?.cluster_queue);
+        record.status.admission.as_ref().map(|it| &it.cluster_queue).or_else(waits_for)
+    }
+
+    fn class_priority(&self, record: &Record) -> Option<i32> {
+        self.priorities.get(&record.priority_class.as_ref().filter(|it| it.group == GROUP)?.name).copied()
+    }
+
+    pub(super) fn advance(&mut self, key: &Key, now: Time) {
+        let Some(record) = self.workloads.get(key) else { return self.write(Kind::Workload, key.clone(), None) };
+        let name = self.cluster_queue_of(key, record);
+        let path = |queue: &str| {
+            let cohorts = self.planner.ancestors(queue).into_iter().rev().map(|it| format!("/{it}"));
+            format!("{}/{queue}", String::from_iter(cohorts))
+        };
+        let preemption = |by: &Preemptor| {
+            let (preemptor, paths) =
+                (self.workloads.get(&by.workload), [&*by.cluster_queue, name.map_or("", |it| it)].map(path));
+            wording::preemption(
+                by.right,
+                preemptor.map_or("", |it| &it.uid),
+                preemptor.and_then(|it| it.job_uid.as_deref()),
+                paths,
+            )
+        };
+        let rules = name.and_then(|name| self.cluster_queues.get(name)).map(|it| &it.rules);
+        let rules = rules.filter(|it| !it.deleted || record.is(ADMITTED).is_some());
+        let priority = self.class_priority(record).filter(|it| *it != record.priority && self.reclassed.contains(key));
+        let older = record.replaces.as_ref().and_then(|name| self.workloads.get(&Key::new(&key.namespace, name)));
+        let context = Context {
+            config: &self.config,
+            now,
+            started: self.started.unwrap_or(now),
+            local_queue: self.local_queues.get(&Key::new(&key.namespace, &record.queue)).map(|it| it.stop),
+            cluster_queue: rules.map(|it| QueueRules { stop: it.stop, flavors: &it.flavors, checks: &it.checks }),
+            priority,
+            older: older.filter(|it| it.is(ADMITTED).is_some() && it.is(FINISHED).is_none()),
+            is_replaced: self.replaced.contains(key),
+            preemption: &preemption,
+        };
+        let step = lifecycle::next(record, &context);
+        let job = record.job.as_ref().zip(record.job_uid.as_ref()).filter(|_| step.is_for_job);
+        let (kind, target, uid) = match job {
+            Some((name, uid)) => (Kind::Job, Key::new(&key.namespace, name), uid.clone()),
+            None => (Kind::Workload, key.clone(), record.uid.clone()),
+        };
+        let write =
+            step.change.map(|change| Write { urgent: step.urgent, uid, version: record.version.clone(), change });
+        self.write(kind, target, write);
+        if priority.is_none() {
+            self.reclassed.remove(key);
+        }
+        let old = self.workloads.get_mut(key).and_then(|record| mem::replace(&mut record.deadline, step.deadline));
+        old.map(|old| self.deadlines.remove(&(old, key.clone())));
+        self.deadlines.extend(step.deadline.map(|deadline| (deadline, key.clone())));
+    }
+}

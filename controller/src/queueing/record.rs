@@ -1,0 +1,196 @@
+//! What the controller keeps of a Workload.
+
+use std::time::Duration;
+
+use berth_api::{
+    kueue::{
+        self, GatePosition, PodSetRequest, Verdict, WorkloadStatus,
+        conditions::{self, ADMITTED, DEACTIVATION_TARGET, EVICTED, FINISHED, PODS_READY, QUOTA_RESERVED},
+    },
+    names::{GATED_BY_ANNOTATION, IN_USE_FINALIZER, JOB_UID_LABEL, REPLACES_ANNOTATION, SUBMITTED_ANNOTATION},
+    quantity::Quantity,
+};
+use berth_planner::{Decision, Demand, Holding, PodSet, Resources, State, Time, Version, Workload};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::ResourceExt;
+
+use super::lifecycle::{BY_CHECK, BY_PODS_NOT_READY, ON_HOLD};
+use crate::{
+    clock,
+    config::{Config, Place},
+    digest::{self, Prices, Sets},
+};
+
+pub struct Record {
+    pub version: String,
+    pub uid: String,
+    pub generation: Option<i64>,
+    pub created: Time,
+    /// In Unix microseconds.
+    submitted: Option<i64>,
+    pub deleted: bool,
+    /// Its finalizers without the controller's, if it has that and no job that would remove it.
+    pub left_behind: Option<Vec<String>>,
+    pub job_uid: Option<String>,
+    /// The name of its owner, if that is a batch Job.
+    pub job: Option<String>,
+    pub queue: String,
+    pub active: bool,
+    pub priority: i32,
+    pub priority_class: Option<kueue::PriorityClassRef>,
+    pub max_time: Option<Duration>,
+    pub gated_by: Option<String>,
+    pub replaces: Option<String>,
+    may_preempt: bool,
+    counts: Vec<(String, u32)>,
+    pub sets: Sets,
+    pub unhonoured: Vec<String>,
+    pub status: WorkloadStatus,
+    /// What it was last priced at, while it waits.
+    pub requests: Vec<PodSetRequest>,
+    /// The planner's, for this version.
+    pub decision: Option<Decision>,
+    /// When its status must be looked at again.
+    pub deadline: Option<Time>,
+}
+
+impl Record {
+    pub fn new(mut object: kueue::Workload) -> Self {
+        let (status, namespace) = (object.status.take().unwrap_or_default(), object.namespace().unwrap_or_default());
+        let annotation = |key| object.annotations().get(key).filter(|it| !it.is_empty());
+        let is_open = |name: &String| {
+            status.preemption_gates.iter().any(|it| it.name == *name && it.position == GatePosition::Open)
+        };
+        let (job_uid, finalizers, spec) =
+            (object.labels().get(JOB_UID_LABEL).cloned(), object.finalizers(), &object.spec);
+        let is_left = job_uid.is_none()
+            && object.owner_references().is_empty()
+            && finalizers.iter().any(|it| it == IN_USE_FINALIZER);
+        let job = object.owner_references().iter().find(|it| it.api_version == "batch/v1" && it.kind == "Job");
+        Self {
+            version: object.resource_version().unwrap_or_default(),
+            uid: object.uid().unwrap_or_default(),
+            generation: object.metadata.generation,
+            created: object.metadata.creation_timestamp.as_ref().map(clock::of).unwrap_or_default(),
+            submitted: annotation(SUBMITTED_ANNOTATION).and_then(|micros| micros.parse().ok()),
+            deleted: object.metadata.deletion_timestamp.is_some(),
+            left_behind: is_left.then(|| finalizers.iter().filter(|it| *it != IN_USE_FINALIZER).cloned().collect()),
+            job_uid,
+            job: job.map(|it| it.name.clone()),
+            queue: spec.queue_name.clone(),
+            active: spec.active,
+            priority: spec.priority.unwrap_or(0),
+            priority_class: spec.priority_class_ref.clone(),
+            max_time: spec.maximum_execution_time_seconds.map(seconds),
+            gated_by: annotation(GATED_BY_ANNOTATION).cloned(),
+            replaces: annotation(REPLACES_ANNOTATION)
+                .and_then(|it| it.strip_prefix(&namespace)?.strip_prefix('/'))
+                .map(Into::into),
+            may_preempt: spec.preemption_gates.iter().all(|gate| is_open(&gate.name)),
+            counts: spec.pod_sets.iter().map(|set| (set.name.clone(), set.count.unsigned_abs())).collect(),
+            sets: Sets::new(&spec.pod_sets, &namespace),
+            unhonoured: spec.unhonoured().into_iter().map(Into::into).collect(),
+            status,
+            requests: Vec::new(),
+            decision: None,
+            deadline: None,
+        }
+    }
+
+    pub fn is(&self, kind: &str) -> Option<&Condition> {
+        conditions::if_true(&self.status.conditions, kind)
+    }
+
+    /// Since when a condition has been true.
+    pub fn since(&self, kind: &str) -> Option<Time> {
+        self.is(kind).map(|it| clock::of(&it.last_transition_time))
+    }
+
+    pub fn is_on_hold(&self) -> bool {
+        conditions::find(&self.status.conditions, QUOTA_RESERVED).is_some_and(|it| it.reason == ON_HOLD)
+    }
+
+    pub fn has_failed_a_check(&self) -> bool {
+        self.status.admission_checks.iter().any(|it| matches!(it.state, Verdict::Retry | Verdict::Rejected))
+    }
+
+    /// The end of its back-off.
+    pub fn rests_until(&self) -> Option<Time> {
+        Some(clock::of(&self.status.requeue_state.as_ref()?.requeue_at.as_ref()?.0))
+    }
+
+    pub fn time_left(&self) -> Option<Duration> {
+        Some(self.max_time?.saturating_sub(seconds(self.status.accumulated_past_execution_time_seconds.unwrap_or(0))))
+    }
+
+    /// `None` if it holds no quota and wants none.
+    pub fn for_planner(
+        &mut self,
+        namespace: &str,
+        prices: &mut Prices,
+        config: &Config,
+        now: Time,
+    ) -> Option<Workload> {
+        let is_out = self.deleted || !self.active || self.gated_by.is_some() || self.is_on_hold();
+        let state = match &self.status.admission {
+            _ if self.is(FINISHED).is_some() => return None,
+            Some(admission) => State::Holding(Holding {
+                // What its pods share cannot be told from what each has, so it keeps it all.
+                admission: digest::admission(admission, |name| {
+                    (self.count(name), if self.sets.shares_a_claim() { u32::MAX } else { self.left(name) })
+                }),
+                since: self.since(QUOTA_RESERVED).unwrap_or(self.created),
+                admitted: self.since(ADMITTED),
+                pods_ready: self.is(PODS_READY).is_some(),
+                leaving: self.is(EVICTED).is_some(),
+            }),
+            None if is_out || self.is(DEACTIVATION_TARGET).is_some() => return None,
+            None if self.rests_until() > Some(now) || self.has_failed_a_check() => State::Pending(Demand::Resting),
+            None => {
+                let priced = prices.of(&self.sets, namespace, |name| self.left(name), &config.resources);
+                self.requests = priced.iter().flatten().map(request).collect();
+                State::Pending(
+                    priced.map_or_else(Demand::Invalid, |sets| Demand::Pods { sets, may_preempt: self.may_preempt }),
+                )
+            }
+        };
+        // One that could not use its turn goes to the back.
+        let by_eviction =
+            config.wait_for_pods_ready.iter().any(|it| it.requeuing_strategy.timestamp == Place::Eviction);
+        let failed =
+            self.is(EVICTED).filter(|it| it.reason == BY_CHECK || it.reason == BY_PODS_NOT_READY && by_eviction);
+        let created = (self.created.as_secs().cast_signed(), self.submitted.unwrap_or(i64::MAX));
+        Some(Workload {
+            version: Version(self.version.clone()),
+            queue: self.queue.clone(),
+            priority: self.priority,
+            submitted: failed.map_or(created, |it| (it.last_transition_time.0.as_second(), i64::MAX)),
+            run_time: self.time_left(),
+            replaces: self.replaces.clone(),
+            state,
+        })
+    }
+
+    fn count(&self, pod_set: &str) -> u32 {
+        self.counts.iter().find(|it| it.0 == pod_set).map_or(u32::MAX, |it| it.1)
+    }
+
+    /// The pods of a set that are still to run.
+    fn left(&self, pod_set: &str) -> u32 {
+        let ended = self.status.reclaimable_pods.iter().find(|it| it.name == pod_set);
+        self.count(pod_set).saturating_sub(ended.map_or(0, |it| it.count.unsigned_abs()))
+    }
+}
+
+pub fn seconds(count: i32) -> Duration {
+    Duration::from_secs(count.max(0).unsigned_abs().into())
+}
+
+fn request(set: &PodSet) -> PodSetRequest {
+    let mut totals = Resources::new();
+    for request in set.requests.iter().filter(|it| it.resource != "pods") {
+        *totals.entry(request.resource.clone()).or_default() += request.total(set.count).unwrap_or_default();
+    }
+    let resources = totals.into_iter().map(|(name, total)| (name.clone(), Quantity::new(&name, total.0)));
+    PodSetRequest { name: set.name.clone(), resources: resources.collect() }
+}

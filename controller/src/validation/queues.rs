@@ -1,0 +1,70 @@
+//! Queues, cohorts and flavors. All that would make one inactive is refused, and what Kueue refuses besides.
+
+use berth_api::kueue::{ClusterQueue, Cohort, LocalQueue, ResourceFlavor, ResourceGroup};
+
+use super::{Check, labels, require};
+use crate::digest;
+
+/// Of flavors, and of resources, in all the groups together.
+const MAX_NAMES: usize = 256;
+const MAX_QUOTAS_IN_GROUP: usize = 512;
+
+pub fn cluster_queue(object: &ClusterQueue) -> Check {
+    let (spec, member) = (&object.spec, digest::cluster_queue(object).member);
+    member.fault.map_or(Ok(()), Err)?;
+    groups(&spec.resource_groups)?;
+    for (index, group) in member.groups.iter().enumerate() {
+        for (name, quotas) in &group.flavors {
+            require(quotas.iter().all(|it| it.lending_limit <= Some(it.nominal)), || {
+                format!("spec.resourceGroups[{index}]: {name} has a lendingLimit above its nominalQuota; lower it")
+            })?;
+        }
+    }
+    let is_used = |name: &String| spec.resource_groups.iter().flat_map(|it| &it.flavors).any(|it| it.name == *name);
+    for (index, check) in spec.admission_checks_strategy.iter().flat_map(|it| &it.admission_checks).enumerate() {
+        let field = format!("spec.admissionChecksStrategy.admissionChecks[{index}].onFlavors");
+        let fault = |name| format!("{field}: {name} is in none of spec.resourceGroups; remove it");
+        check.on_flavors.iter().try_for_each(|name: &String| require(is_used(name), || fault(name)))?;
+    }
+    spec.namespace_selector.iter().try_for_each(|it| labels::selector("spec.namespaceSelector", it))
+}
+
+pub fn cohort(object: &Cohort) -> Check {
+    digest::cohort(&object.spec).fault.map_or_else(|| groups(&object.spec.resource_groups), Err)
+}
+
+pub fn local_queue(object: &LocalQueue) -> Check {
+    digest::local_queue(object).1.map_or(Ok(()), Err)
+}
+
+pub fn flavor(ResourceFlavor { spec, .. }: &ResourceFlavor) -> Check {
+    labels::all("spec.nodeLabels", &spec.node_labels)?;
+    for (index, taint) in spec.node_taints.iter().enumerate() {
+        let field = format!("spec.nodeTaints[{index}]");
+        labels::key(&format!("{field}.key"), &taint.key)?;
+        labels::value(&format!("{field}.value"), taint.value.as_deref().unwrap_or_default())?;
+        let is_first = spec.node_taints[..index].iter().all(|it| (&it.key, &it.effect) != (&taint.key, &taint.effect));
+        require(is_first, || format!("{field}: an earlier taint has this key and effect; keep one"))?;
+    }
+    labels::tolerations("spec.tolerations", &spec.tolerations)
+}
+
+fn groups(all: &[ResourceGroup]) -> Check {
+    let total = |count: fn(&ResourceGroup) -> usize| all.iter().map(count).sum::<usize>();
+    require(total(|it| it.flavors.len()).max(total(|it| it.covered_resources.len())) <= MAX_NAMES, || {
+        format!("spec.resourceGroups: give at most {MAX_NAMES} flavors and {MAX_NAMES} resources in all")
+    })?;
+    for (index, ResourceGroup { covered_resources: covered, flavors }) in all.iter().enumerate() {
+        let field = format!("spec.resourceGroups[{index}]");
+        covered.iter().try_for_each(|name| labels::key(&format!("{field}.coveredResources"), name))?;
+        require(covered.len() * flavors.len() <= MAX_QUOTAS_IN_GROUP, || {
+            format!("{field}: give at most {MAX_QUOTAS_IN_GROUP} quotas, of all its flavors together")
+        })?;
+        for (index, flavor) in flavors.iter().enumerate() {
+            require(flavor.resources.iter().map(|it| &it.name).eq(covered), || {
+                format!("{field}.flavors[{index}].resources: list them in the order of coveredResources")
+            })?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,107 @@
+//! Hours of a resource that a queue may use in a period.
+
+use std::time::Duration;
+
+use jiff::{Timestamp, ToSpan, civil::Date, tz::Offset};
+
+use crate::{Amount, Time};
+
+const MILLIS_PER_HOUR: u128 = 3_600_000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Budget {
+    pub resource: String,
+    pub hours: Amount,
+    pub period: Period,
+}
+
+/// Of the calendar, in UTC. A week starts on Monday.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Period {
+    Day,
+    Week,
+    Month,
+}
+
+/// In the period of `at`, up to then.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Spent {
+    pub hours: Amount,
+    pub at: Time,
+}
+
+impl Period {
+    /// The start and the end of the one that `time` is in.
+    pub fn around(self, time: Time) -> (Time, Time) {
+        let instant = Timestamp::UNIX_EPOCH.checked_add(time).unwrap_or(Timestamp::MAX);
+        let date = Offset::UTC.to_datetime(instant).date();
+        let (start, length) = match self {
+            Self::Day => (date, 1.day()),
+            Self::Week => (date.saturating_sub(i64::from(date.weekday().to_monday_zero_offset()).days()), 1.week()),
+            Self::Month => (date.first_of_month(), 1.month()),
+        };
+        let time = |date: Date| Time::try_from(date.duration_since(Date::constant(1970, 1, 1))).unwrap_or_default();
+        (time(start), time(start.saturating_add(length)))
+    }
+}
+
+/// Adds up what a queue holds over time.
+#[derive(Default)]
+pub(crate) struct Meter {
+    /// Thousandths of the resource, times milliseconds.
+    total: u128,
+    at: Option<Time>,
+    /// What has been held since. After a restart it is taken to be what is held then.
+    rate: Option<Amount>,
+}
+
+impl Meter {
+    pub fn restored(spent: Spent) -> Self {
+        Self { total: spent.hours.0.saturating_mul(MILLIS_PER_HOUR), at: Some(spent.at), rate: None }
+    }
+
+    /// Brings it up to `now`, from when `held` is held.
+    pub fn advance(&mut self, period: Period, now: Time, held: Amount) {
+        let (start, at) = (period.around(now).0, self.at.unwrap_or(now));
+        let elapsed = now.saturating_sub(at.max(start));
+        let used = self.rate.unwrap_or(held).0.saturating_mul(elapsed.as_millis());
+        self.total = if at < start { used } else { self.total.saturating_add(used) };
+        // What is left of a millisecond is counted next time.
+        self.at = Some(now.max(at) - Duration::from_nanos((elapsed.subsec_nanos() % 1_000_000).into()));
+        self.rate = Some(held);
+    }
+
+    pub fn spent(&self) -> Option<Spent> {
+        Some(Spent { hours: Amount(self.total / MILLIS_PER_HOUR), at: self.at? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn time(text: &str) -> Time {
+        format!("{text}:00Z").parse::<Timestamp>().unwrap().as_duration().unsigned_abs()
+    }
+
+    #[test]
+    fn periods_follow_the_calendar() {
+        let around = |period: Period| period.around(time("2028-02-27T23:59"));
+        assert_eq!(around(Period::Day), (time("2028-02-27T00:00"), time("2028-02-28T00:00")));
+        assert_eq!(around(Period::Week), (time("2028-02-21T00:00"), time("2028-02-28T00:00")));
+        assert_eq!(around(Period::Month), (time("2028-02-01T00:00"), time("2028-03-01T00:00")));
+    }
+
+    #[test]
+    fn a_restart_loses_nothing_and_a_new_period_starts_from_nothing() {
+        let mut meter = Meter::restored(Spent { hours: Amount::units(5), at: time("2028-02-27T20:00") });
+        let mut hours = |now, held| {
+            meter.advance(Period::Day, time(now), Amount::units(held));
+            meter.spent().unwrap().hours.0 / 1000
+        };
+        assert_eq!(
+            [hours("2028-02-27T21:00", 2), hours("2028-02-27T22:00", 8), hours("2028-02-28T00:30", 0)],
+            [7, 9, 4]
+        );
+    }
+}

@@ -1,0 +1,103 @@
+//! What the planner is told: a digest of each object.
+
+mod queues;
+mod workloads;
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+pub use queues::*;
+pub use workloads::*;
+
+use crate::{Amount, Labels, Spent};
+
+/// Since the Unix epoch.
+pub type Time = Duration;
+
+/// Names an object. The namespace is empty for one of the whole cluster.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Key {
+    pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.namespace.as_str() {
+            "" => f.write_str(&self.name),
+            namespace => write!(f, "{namespace}/{}", self.name),
+        }
+    }
+}
+
+/// Changes whenever its object does.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Version(pub String);
+
+pub type Resources = BTreeMap<String, Amount>;
+
+/// One resource of one flavor: what quota is counted in.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Slot {
+    pub flavor: String,
+    pub resource: String,
+}
+
+pub type Usage = BTreeMap<Slot, Amount>;
+
+/// An object's new state; `None` if it is gone.
+#[derive(Clone, Debug)]
+pub enum Event {
+    Namespace(String, Option<Labels>),
+    Flavor(String, Option<Flavor>),
+    /// Whether an admission check is active.
+    Check(String, Option<bool>),
+    Cohort(String, Option<Cohort>),
+    ClusterQueue(String, Option<ClusterQueue>),
+    LocalQueue(Key, Option<LocalQueue>),
+    /// A workload that has finished is gone too, and so is one that holds no quota and wants none.
+    Workload(Key, Option<Workload>),
+    /// What an earlier planner reported of a LocalQueue's decayed usage.
+    PastUsage(Key, BTreeMap<String, f64>),
+    /// What an earlier planner reported of a queue's budget. A ClusterQueue's key has no namespace.
+    Spent(Key, Spent),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings {
+    /// Turns fair sharing on. The rules are tried in order.
+    pub fair_sharing: Option<Vec<FairRule>>,
+    pub past_usage: Option<PastUsage>,
+    /// Whether nothing is admitted until the pods of all that was admitted are ready.
+    pub one_at_a_time: bool,
+}
+
+/// When a queue may take from another. Its share is counted with the workload that waits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FairRule {
+    /// Its share is no more than the other's will be.
+    AtMostFinalShare,
+    /// Its share is less than the other's is.
+    BelowInitialShare,
+}
+
+/// How LocalQueues' usage is remembered, for the ClusterQueues that order by it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PastUsage {
+    pub half_life: Duration,
+    pub interval: Duration,
+    /// 1 for a resource that is not listed.
+    pub weights: BTreeMap<String, f64>,
+}
+
+impl PastUsage {
+    /// How much of the average is replaced in this time.
+    pub(crate) fn turnover(&self, elapsed: Duration) -> f64 {
+        if self.half_life.is_zero() { 0.0 } else { 1.0 - 0.5_f64.powf(elapsed.div_duration_f64(self.half_life)) }
+    }
+}

@@ -1,0 +1,122 @@
+use std::time::Duration;
+
+use crate::{Amount, Budget, Labels, Requirement, Taint, Toleration};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Flavor {
+    pub node_labels: Labels,
+    /// Only those that keep pods away.
+    pub taints: Vec<Taint>,
+    pub tolerations: Vec<Toleration>,
+}
+
+/// A member of a tree of cohorts. A ClusterQueue is one too, with no members of its own.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cohort {
+    pub parent: Option<String>,
+    pub groups: Vec<ResourceGroup>,
+    /// In fair sharing.
+    pub weight: f64,
+    /// Why it cannot be used as it is written.
+    pub fault: Option<String>,
+}
+
+impl Default for Cohort {
+    fn default() -> Self {
+        Self { parent: None, groups: Vec::new(), weight: 1.0, fault: None }
+    }
+}
+
+/// Resources that a pod set takes from one flavor.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ResourceGroup {
+    pub resources: Vec<String>,
+    /// In the order to try them, each with a quota for each of `resources`.
+    pub flavors: Vec<(String, Vec<Quota>)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Quota {
+    pub nominal: Amount,
+    pub borrowing_limit: Option<Amount>,
+    pub lending_limit: Option<Amount>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ClusterQueue {
+    pub member: Cohort,
+    pub order: Order,
+    /// Whether the LocalQueue that has used the least comes first.
+    pub by_past_usage: bool,
+    /// `None` admits from no namespace, and an empty list from all.
+    pub namespaces: Option<Vec<Requirement>>,
+    pub fungibility: Fungibility,
+    pub preemption: Preemption,
+    /// Its workloads are not preempted before they have held their quota for this long.
+    pub min_run_time: Duration,
+    pub budget: Option<Budget>,
+    pub checks: Vec<String>,
+    pub stopped: bool,
+    pub terminating: bool,
+}
+
+/// What becomes of the workloads behind one that does not fit.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Order {
+    /// They pass it.
+    #[default]
+    BestEffort,
+    /// They wait.
+    Strict,
+    /// Those pass that leave its latest start where it is.
+    Backfill,
+}
+
+/// When the search for a flavor goes on, and what is best if it finds no perfect one.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Fungibility {
+    pub passes_borrowing: bool,
+    pub stops_at_preemption: bool,
+    pub prefers_preemption: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Preemption {
+    pub within_queue: Victims,
+    pub in_cohort: Victims,
+    /// While borrowing, workloads of other queues may be preempted that have a lower priority, and at most this.
+    pub while_borrowing: Option<i32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Victims {
+    #[default]
+    None,
+    LowerPriority,
+    LowerOrNewer,
+    Any,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct LocalQueue {
+    pub cluster_queue: String,
+    pub stopped: bool,
+    /// Its past usage is divided by this.
+    pub weight: f64,
+    pub budget: Option<Budget>,
+}
+
+impl Cohort {
+    /// As flavor, resource and quota.
+    pub fn quotas(&self) -> impl Iterator<Item = (&String, &String, &Quota)> {
+        self.groups.iter().flat_map(|ResourceGroup { resources, flavors }| {
+            flavors
+                .iter()
+                .flat_map(move |(flavor, all)| resources.iter().zip(all).map(move |(it, quota)| (flavor, it, quota)))
+        })
+    }
+
+    pub fn flavors(&self) -> impl Iterator<Item = &String> {
+        self.groups.iter().flat_map(|group| &group.flavors).map(|(name, _)| name)
+    }
+}

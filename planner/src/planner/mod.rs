@@ -1,0 +1,142 @@
+//! The live model of queues and workloads. An event changes its own part, and marks what must be looked at again.
+
+mod bracket;
+mod clock;
+mod enact;
+mod nominate;
+mod pass;
+mod promises;
+mod queues;
+mod views;
+mod workloads;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    sync::Arc,
+};
+
+use workloads::Entry;
+
+use crate::{
+    Changes, Cohort, Decision, Event, Flavor, Key, Labels, Settings, Time,
+    backlog::Rank,
+    budget::Meter,
+    pool::{Local, Pool},
+    quota::{Forest, Name, SlotId, Slots},
+};
+
+#[derive(Default)]
+pub struct Planner {
+    settings: Settings,
+    now: Time,
+    namespaces: BTreeMap<String, Labels>,
+    flavors: BTreeMap<String, Arc<Flavor>>,
+    checks: BTreeMap<String, bool>,
+    cohorts: BTreeMap<Name, Cohort>,
+    pools: BTreeMap<Name, Pool>,
+    locals: BTreeMap<Key, Local>,
+    slots: Slots,
+    forest: Forest,
+    workloads: BTreeMap<Arc<Key>, Entry>,
+    promises: BTreeSet<Rank>,
+    /// The strict queues whose heads keep others from quota.
+    blockers: BTreeSet<Name>,
+    /// By the workload that is being replaced.
+    successors: BTreeMap<Key, Arc<Key>>,
+    /// How often each workload has lost quota or a promise since work last ended, or a queue was changed.
+    losses: BTreeMap<Arc<Key>, u8>,
+    /// How many admitted workloads have pods that are not ready.
+    unready: usize,
+    arrivals: u64,
+    marks: Marks,
+    clock: clock::Clock,
+    /// A later event about a workload withdraws its own.
+    decisions: BTreeMap<Arc<Key>, Decision>,
+    changes: Changes,
+}
+
+/// What the next decision must look at.
+#[derive(Default)]
+struct Marks {
+    /// The queues and cohorts whose specs have changed. While there are any, the forest is out of date.
+    edited_queues: BTreeSet<Name>,
+    edited_cohorts: BTreeSet<Name>,
+    /// The queues to visit, and whether every shape is to be tried or only those with new members.
+    due: BTreeMap<Name, bool>,
+    /// The queues in whose trees quota has come free: in these slots, or in any.
+    freed: BTreeMap<Name, Option<BTreeSet<SlotId>>>,
+}
+
+impl Marks {
+    fn is_stale(&self) -> bool {
+        !self.edited_queues.is_empty() || !self.edited_cohorts.is_empty()
+    }
+
+    fn visit(&mut self, queue: &Name, all: bool) {
+        *self.due.entry(queue.clone()).or_default() |= all;
+    }
+
+    fn wake_tree(&mut self, queue: &Name) {
+        self.freed.insert(queue.clone(), None);
+    }
+}
+
+impl Planner {
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, ..Self::default() }
+    }
+
+    pub fn apply(&mut self, event: Event) {
+        match event {
+            Event::Namespace(name, labels) => self.set_namespace(name, labels),
+            Event::Flavor(name, flavor) => self.set_flavor(name, flavor),
+            Event::Check(name, active) => self.set_check(name, active),
+            Event::Cohort(name, spec) => self.set_cohort(name.into(), spec),
+            Event::ClusterQueue(name, spec) => self.set_cluster_queue(&name, spec),
+            Event::LocalQueue(key, spec) => self.set_local_queue(key, spec),
+            Event::Workload(key, workload) => self.set_workload(key, workload),
+            Event::PastUsage(key, usage) => self.local(&key).past_usage = usage,
+            Event::Spent(key, spent) if key.namespace.is_empty() => {
+                self.pool(&key.name).1.account.meter = Meter::restored(spent)
+            }
+            Event::Spent(key, spent) => self.local(&key).account.meter = Meter::restored(spent),
+        }
+    }
+
+    /// Admits all that can be admitted. Decide only once every object that exists has been applied, and again after
+    /// each event and at the [deadline](Self::deadline).
+    pub fn decide(&mut self, now: Time) -> Vec<(Key, Decision)> {
+        self.now = self.now.max(now);
+        if self.marks.is_stale() {
+            self.replant();
+        }
+        self.follow_clock();
+        self.admit_all();
+        self.read_meters();
+        mem::take(&mut self.decisions)
+            .into_iter()
+            .map(|(key, decision)| (Arc::unwrap_or_clone(key), decision))
+            .collect()
+    }
+
+    /// The pool of that name, marked to be reported.
+    fn pool(&mut self, name: &str) -> (Name, &mut Pool) {
+        let name = self.pools.get_key_value(name).map(|(name, _)| name.clone()).unwrap_or_else(|| {
+            let name = Name::from(name);
+            self.marks.edited_queues.insert(name.clone());
+            name
+        });
+        self.changes.cluster_queues.insert(name.clone());
+        (name.clone(), self.pools.entry(name).or_default())
+    }
+
+    /// The LocalQueue of that name, marked to be reported.
+    fn local(&mut self, key: &Key) -> &mut Local {
+        if !self.changes.local_queues.contains(key) {
+            self.changes.local_queues.insert(key.clone());
+            self.locals.entry(key.clone()).or_default();
+        }
+        self.locals.get_mut(key).expect("a LocalQueue is forgotten only when its change has been taken")
+    }
+}

@@ -1,0 +1,107 @@
+//! Whether the first member of a class may ask for quota, and what a search finds for it.
+
+use std::sync::Arc;
+
+use super::Planner;
+use crate::{
+    Demand, Reason,
+    backlog::{Class, ClassId, Shape},
+    quota::Name,
+    search::{Licence, Menu, Proposal, Refusal, Seeker, World},
+};
+
+/// Kueue's rules can go round: A borrows by preempting B, C takes that from A, and B reclaims from C. So a workload that
+/// has lost its quota this often is restrained, and then preempts no more, until work ends or a queue is changed.
+const LOSSES_TO_RESTRAIN: u8 = 2;
+const LOSSES_TO_STOP: u8 = 8;
+
+impl Planner {
+    pub(super) fn bar(&mut self, name: &Name, class: ClassId) -> Option<Reason> {
+        let shape = self.pools[name].backlog.classes[&class].shape.clone();
+        self.bar_shape(name, &shape)
+    }
+
+    /// Why it may not even ask. Such a workload holds up no other.
+    pub(super) fn bar_shape(&mut self, name: &Name, shape: &Shape) -> Option<Reason> {
+        let spec = match self.open(name) {
+            Ok(spec) => spec,
+            Err(inactive) => return Some(Reason::QueueInactive(inactive)),
+        };
+        let selector = spec.namespaces.as_ref().zip(self.namespaces.get(&shape.local_queue.namespace));
+        if !selector.is_some_and(|(selector, labels)| selector.iter().all(|requirement| requirement.matches(labels))) {
+            return Some(Reason::NamespaceNotSelected { cluster_queue: name.to_string() });
+        }
+        match &shape.demand {
+            Demand::Invalid(why) => Some(Reason::Invalid(why.clone())),
+            Demand::Resting => Some(Reason::Resting),
+            Demand::Pods { sets, .. } => self.over_budget(name, &shape.local_queue, sets),
+        }
+    }
+
+    pub(super) fn is_held_up(&self) -> bool {
+        self.settings.one_at_a_time && self.unready > 0
+    }
+
+    /// For the first member of a class that is not barred.
+    pub(super) fn propose(&mut self, name: &Name, class: ClassId, may_preempt: bool) -> Result<Proposal, Refusal> {
+        let refusal = |reason| Refusal { reason, wanted: None };
+        self.prepare_menu(name, class).map_err(refusal)?;
+        let is_held_up = self.is_held_up();
+        let proposal = self.search(name, class, |world, mut seeker, is_gated| {
+            seeker.licence = if may_preempt { seeker.licence } else { Licence::None };
+            let ungated = Seeker { licence: Licence::Full, ..seeker.clone() };
+            world.propose(&seeker).map_err(|it| {
+                match is_gated && it.wanted.is_some() && world.propose(&ungated).is_ok() {
+                    true => refusal(Reason::PreemptionGated),
+                    false => it,
+                }
+            })
+        })?;
+        if is_held_up { Err(refusal(Reason::OthersNotReady)) } else { Ok(proposal) }
+    }
+
+    pub(super) fn backfill(&mut self, name: &Name, head: ClassId, class: ClassId) -> Option<(ClassId, Proposal)> {
+        let ends = self.now.saturating_add(self.pools[name].backlog.classes[&class].shape.run_time?);
+        self.prepare_menu(name, head).ok()?;
+        let proposal = self.propose(name, class, false).ok()?;
+        self.search(name, head, |world, head, _| world.may_pass(&head, &proposal.load, ends))
+            .then_some((class, proposal))
+    }
+
+    fn prepare_menu(&mut self, name: &Name, class: ClassId) -> Result<(), Reason> {
+        let pool = self.pools.get_mut(name).expect("a pool outlasts a decision");
+        let (Some(spec), Some(Class { shape, menu, .. })) = (&pool.spec, pool.backlog.classes.get_mut(&class)) else {
+            unreachable!("the class would be barred");
+        };
+        let make = || Menu::new((name, spec), shape.demand.pod_sets(), &self.flavors, &mut self.slots).map(Arc::new);
+        menu.get_or_insert_with(make).as_ref().map(drop).map_err(Reason::clone)
+    }
+
+    /// The class has its menu. `look` is also told whether a gate keeps it from preempting.
+    fn search<T>(
+        &mut self,
+        name: &Name,
+        class: ClassId,
+        look: impl FnOnce(&mut World<'_>, Seeker<'_>, bool) -> T,
+    ) -> T {
+        let pool = &self.pools[name];
+        let Class { shape, members, menu, .. } = &pool.backlog.classes[&class];
+        let (Some(queue), Some(Ok(menu)), Some(rank)) = (&pool.spec, menu, members.first()) else {
+            unreachable!("the class has a menu, and so a queue");
+        };
+        let is_gated = matches!(shape.demand, Demand::Pods { may_preempt: false, .. });
+        let licence = match self.losses.get(&rank.key).copied().unwrap_or(0) {
+            _ if is_gated => Licence::None,
+            ..LOSSES_TO_RESTRAIN => Licence::Full,
+            LOSSES_TO_RESTRAIN..LOSSES_TO_STOP => Licence::Restrained,
+            _ => Licence::None,
+        };
+        let older = shape.replaces.as_ref().and_then(|key| Some((key, self.workloads.get(key)?.hold()?)));
+        let replaces =
+            older.filter(|(_, it)| it.can_grow_in(name) && !it.tenant.replaced).map(|(key, it)| (key, &it.whole));
+        let seeker =
+            Seeker { rank, pod_sets: shape.demand.pod_sets(), menu, queue, node: pool.node, licence, replaces };
+        let (forest, pools, locals, slots) = (&mut self.forest, &self.pools, &self.locals, &self.slots);
+        look(&mut World { forest, pools, locals, slots, settings: &self.settings, now: self.now }, seeker, is_gated)
+    }
+}

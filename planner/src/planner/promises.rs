@@ -1,0 +1,86 @@
+//! Quota that is kept for a workload while others give it up.
+
+use super::{
+    Planner,
+    workloads::{Hold, Stage, Standing},
+};
+use crate::{
+    Order,
+    backlog::Rank,
+    quota::{Book, NodeId},
+};
+
+impl Planner {
+    /// Admits those of a tree whose quota has come free, and takes back the promises that no longer hold. Returns whether
+    /// any was taken back.
+    pub(super) fn keep_promises(&mut self, root: NodeId, is_first_look: bool) -> bool {
+        let is_here = |hold: &Hold| self.forest[self.pools[&hold.tenant.pool].node].root == root;
+        let all = Vec::from_iter(
+            self.promises.iter().filter(|rank| self.promise(rank).is_some_and(|it| is_here(&it))).cloned(),
+        );
+        // Those that have lost their grounds go first, so that no other is blamed for the shortfall.
+        let mut broken = Vec::new();
+        for is_broken in [Self::has_lost_its_grounds, Self::is_uncovered] {
+            for rank in &all {
+                if let Some(hold) = self.promise(rank).filter(|hold| is_broken(self, hold, is_first_look)) {
+                    self.replace(&rank.key, Some(self.workloads[&rank.key].clone().into_waiting()));
+                    broken.push(hold);
+                }
+            }
+        }
+        for Hold { tenant, stage, victims, .. } in Vec::from_iter(all.iter().filter_map(|rank| self.promise(rank))) {
+            let fits = self.forest.fits(Book::Now, self.pools[&tenant.pool].node, &tenant.load) && !self.is_held_up();
+            if let (Stage::Promised { shape, admission }, true) = (stage, fits) {
+                self.grant(&tenant.rank.key, &tenant.pool, shape, admission, victims, true);
+            }
+        }
+        for hold in &broken {
+            if !is_first_look {
+                self.count_loss(&hold.tenant.rank.key);
+            }
+            // Others may have been evicted for it, so it is heard before anyone else.
+            if !hold.victims.is_empty() && !self.is_passed(hold) {
+                self.try_again(hold);
+            }
+        }
+        !broken.is_empty()
+    }
+
+    fn promise(&self, rank: &Rank) -> Option<Hold> {
+        self.workloads[&rank.key].hold().filter(|hold| !hold.is_in(Book::Now)).cloned()
+    }
+
+    /// A promise that cost no eviction is made anew in each decision, so that it passes nobody.
+    fn has_lost_its_grounds(&mut self, hold: &Hold, is_first_look: bool) -> bool {
+        let Stage::Promised { shape, admission } = &hold.stage else { return false };
+        let flavors = || self.pools[&hold.tenant.pool].spec.iter().flat_map(|spec| spec.member.flavors());
+        let stays = |victim| self.workloads.get(victim).and_then(|it| it.hold()).is_some_and(|it| it.is_in(Book::Soon));
+        is_first_look && (hold.victims.is_empty() || hold.victims.iter().any(stays) || self.is_passed(hold))
+            || admission.usage().any(|(slot, _)| flavors().all(|it| *it != slot.flavor))
+            || self.bar_shape(&hold.tenant.pool, shape).is_some()
+    }
+
+    fn is_uncovered(&mut self, Hold { tenant, .. }: &Hold, _: bool) -> bool {
+        let node = self.pools[&tenant.pool].node;
+        self.forest.charge(Book::Soon, node, &tenant.load, -1);
+        let fits = self.forest.fits(Book::Soon, node, &tenant.load);
+        self.forest.charge(Book::Soon, node, &tenant.load, 1);
+        !fits
+    }
+
+    /// Whether another waits ahead of it in a strict queue.
+    fn is_passed(&self, Hold { tenant, .. }: &Hold) -> bool {
+        let pool = &self.pools[&tenant.pool];
+        let mut heads = pool.backlog.classes.values().filter_map(|class| class.members.first());
+        pool.spec.iter().any(|spec| spec.order != Order::BestEffort) && heads.any(|head| *head < tenant.rank)
+    }
+
+    fn try_again(&mut self, Hold { tenant, .. }: &Hold) -> Option<()> {
+        let Standing::Waiting(shape) = &self.workloads[&tenant.rank.key].standing else { return None };
+        let class = self.pools[&tenant.pool].backlog.led_by(shape, &tenant.rank)?;
+        let proposal =
+            self.bar(&tenant.pool, class).is_none().then(|| self.propose(&tenant.pool, class, true).ok())??;
+        self.enact(&tenant.pool, class, proposal);
+        Some(())
+    }
+}

@@ -1,0 +1,157 @@
+//! Changes of everything but workloads.
+
+use std::{collections::BTreeSet, mem, sync::Arc};
+
+use super::Planner;
+use crate::{
+    ClusterQueue, Cohort, Flavor, Inactive, Key, Labels, LocalQueue, Trouble,
+    quota::{Book, Forest, Name, NodeId},
+};
+
+impl Planner {
+    pub(super) fn set_namespace(&mut self, name: String, labels: Option<Labels>) {
+        if self.namespaces.get(&name) == labels.as_ref() {
+            return;
+        }
+        let locals = self.locals.range(Key::new(&name, "")..).take_while(|(key, _)| key.namespace == name);
+        for spec in locals.filter_map(|(_, local)| local.spec.as_ref()) {
+            self.marks.visit(&spec.cluster_queue.as_str().into(), true);
+        }
+        match labels {
+            Some(labels) => self.namespaces.insert(name, labels),
+            None => self.namespaces.remove(&name),
+        };
+    }
+
+    pub(super) fn set_flavor(&mut self, name: String, flavor: Option<Flavor>) {
+        if self.flavors.get(&name).map(|it| &**it) != flavor.as_ref() {
+            self.edit_queues(|spec| spec.member.flavors().any(|it| *it == name));
+            self.flavors.remove(&name);
+            self.flavors.extend(flavor.map(|flavor| (name, Arc::new(flavor))));
+        }
+    }
+
+    pub(super) fn set_check(&mut self, name: String, active: Option<bool>) {
+        if self.checks.remove(&name) != active {
+            self.edit_queues(|spec| spec.checks.contains(&name));
+        }
+        self.checks.extend(active.map(|active| (name, active)));
+    }
+
+    fn edit_queues(&mut self, uses: impl Fn(&ClusterQueue) -> bool) {
+        let users = self.pools.iter().filter(|(_, pool)| pool.spec.as_deref().is_some_and(&uses));
+        self.marks.edited_queues.extend(users.map(|(name, _)| name.clone()));
+    }
+
+    pub(super) fn set_cohort(&mut self, name: Name, spec: Option<Cohort>) {
+        self.changes.cohorts.insert(name.clone());
+        let old = self.cohorts.remove(&name);
+        if old != spec {
+            self.marks
+                .edited_cohorts
+                .extend(old.and_then(|it| it.parent).map(Name::from).into_iter().chain([name.clone()]));
+        }
+        self.cohorts.extend(spec.map(|spec| (name, spec)));
+    }
+
+    pub(super) fn set_cluster_queue(&mut self, name: &str, spec: Option<ClusterQueue>) {
+        let (name, pool) = self.pool(name);
+        if pool.spec.as_deref() != spec.as_ref() {
+            let old = mem::replace(&mut pool.spec, spec.map(Arc::new));
+            self.marks.edited_cohorts.extend(old.and_then(|it| it.member.parent.as_deref().map(Name::from)));
+            self.marks.edited_queues.insert(name);
+        }
+    }
+
+    pub(super) fn set_local_queue(&mut self, key: Key, spec: Option<LocalQueue>) {
+        let local = self.local(&key);
+        if local.spec == spec {
+            return;
+        }
+        let entries = Vec::from_iter(local.waiting.clone().iter().filter_map(|workload| self.replace(workload, None)));
+        let local = self.local(&key);
+        if spec.is_none() {
+            (local.past_usage, local.sampled, local.account.meter) = Default::default();
+        }
+        if let Some(old) = mem::replace(&mut local.spec, spec.clone()) {
+            self.pool(&old.cluster_queue).1.local_queues.remove(&key);
+        }
+        if let Some(new) = spec {
+            self.pool(&new.cluster_queue).1.local_queues.insert(key.clone());
+        }
+        self.clock.to_meter.insert(key);
+        entries.into_iter().for_each(|entry| drop(self.replace(&entry.rank.key.clone(), Some(entry.into_waiting()))));
+    }
+
+    /// Builds the trees again, and marks those that differ.
+    pub(super) fn replant(&mut self) {
+        let (mut queues, cohorts) =
+            (mem::take(&mut self.marks.edited_queues), mem::take(&mut self.marks.edited_cohorts));
+        self.losses.clear();
+        self.pools.retain(|_, it| {
+            it.spec.is_some() || !it.local_queues.is_empty() || it.account.reserving + it.promises.len() > 0
+        });
+        self.changes.cohorts.extend(self.forest.cohorts().keys().cloned());
+        let specs = self.pools.iter().map(|(name, pool)| (name, pool.spec.as_ref().map(|spec| &spec.member)));
+        self.forest = Forest::new(specs, &self.cohorts, &mut self.slots);
+        self.changes.cohorts.extend(self.forest.cohorts().keys().cloned());
+
+        let troubles =
+            Vec::from_iter(self.pools.values().zip(0..).map(|(it, node)| self.trouble(it.spec.as_ref()?, node)));
+        for ((node, (name, pool)), trouble) in self.pools.iter_mut().enumerate().zip(troubles) {
+            pool.node = node;
+            self.forest.charge(Book::Now, node, &pool.account.reserved, 1);
+            let tenants = pool.tenants.values().flat_map(|tenant| tenant.load.iter().copied());
+            self.forest.charge(Book::Soon, node, &tenants.collect(), 1);
+            if mem::replace(&mut pool.trouble, trouble) != pool.trouble {
+                queues.insert(name.clone());
+            }
+        }
+        let mut roots = BTreeSet::from_iter(
+            cohorts.iter().filter_map(|it| Some(self.forest[*self.forest.cohorts().get(it)?].root)),
+        );
+        for name in queues {
+            let Some(pool) = self.pools.get_mut(&name) else { continue };
+            pool.backlog.classes.values_mut().for_each(|class| class.menu = None);
+            pool.tenants.values().for_each(|tenant| self.clock.expect_maturity(tenant, pool.spec.as_deref(), self.now));
+            self.changes.local_queues.extend(pool.local_queues.iter().cloned());
+            self.clock.to_meter.insert(Key::new("", &*name));
+            roots.insert(self.forest[pool.node].root);
+        }
+        for name in roots.into_iter().flat_map(|root| self.forest.queues_under(root)) {
+            self.marks.visit(name, true);
+            self.changes.cluster_queues.insert(name.clone());
+        }
+    }
+
+    fn trouble(&self, spec: &ClusterQueue, node: NodeId) -> Option<Trouble> {
+        let check = |state| spec.checks.iter().find(|name| self.checks.get(*name).copied() == state).cloned();
+        let troubles = [
+            spec.terminating.then_some(Trouble::Terminating),
+            spec.stopped.then_some(Trouble::Stopped),
+            spec.member.fault.clone().map(Trouble::Faulty),
+            spec.member.flavors().find(|it| !self.flavors.contains_key(*it)).cloned().map(Trouble::NoFlavor),
+            check(None).map(Trouble::NoCheck),
+            check(Some(false)).map(Trouble::CheckInactive),
+            self.forest[node].flaw.clone().map(Trouble::Tree),
+        ];
+        troubles.into_iter().flatten().next()
+    }
+
+    /// The ClusterQueue in whose backlog a LocalQueue's workloads are.
+    pub(super) fn feeds(&self, key: &Key) -> Result<&str, Inactive> {
+        match self.locals.get(key).and_then(|local| local.spec.as_ref()) {
+            None => Err(Inactive::NoLocalQueue(key.name.clone())),
+            Some(spec) if spec.stopped => Err(Inactive::LocalQueueStopped(key.name.clone())),
+            Some(spec) => Ok(&spec.cluster_queue),
+        }
+    }
+
+    pub(super) fn open(&self, name: &str) -> Result<&Arc<ClusterQueue>, Inactive> {
+        let found = self.pools.get(name).and_then(|pool| Some((pool.spec.as_ref()?, &pool.trouble)));
+        match found.ok_or_else(|| Inactive::NoClusterQueue(name.into()))? {
+            (_, Some(trouble)) => Err(Inactive::ClusterQueue(name.into(), trouble.clone())),
+            (spec, None) => Ok(spec),
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! The choices that a shape has in one queue, with every name already looked up.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use crate::{
+    Admission, Amount, Assignment, ClusterQueue, Flavor, Labels, Obstacle, PodSet, Reason, Request, Requirement, Slot,
+    Uncovered,
+    quota::{Load, SlotId, Slots},
+};
+
+pub struct Menu {
+    /// A flavor is chosen for each.
+    pub courses: Vec<Course>,
+}
+
+/// What one pod set needs of one resource group.
+pub struct Course {
+    pub pod_set: usize,
+    pub options: Vec<Choice>,
+}
+
+pub struct Choice {
+    pub name: String,
+    pub flavor: Arc<Flavor>,
+    pub unsuitable: Option<Obstacle>,
+    /// Each slot, with what each pod takes and what they share.
+    needs: Vec<(SlotId, i128, i128)>,
+}
+
+impl Menu {
+    /// All the queue's flavors are among `flavors`.
+    pub fn new(
+        (name, queue): (&str, &ClusterQueue),
+        pod_sets: &[PodSet],
+        flavors: &BTreeMap<String, Arc<Flavor>>,
+        slots: &mut Slots,
+    ) -> Result<Self, Reason> {
+        let mut courses = Vec::new();
+        for (index, pod_set) in pod_sets.iter().enumerate() {
+            let needs = needs(name, queue, pod_set)?;
+            for group in queue.member.groups.iter().filter(|it| it.resources.iter().any(|it| needs.contains_key(it))) {
+                let choice = |(name, _): &(String, _)| {
+                    let need = |resource: &String| {
+                        let (each, shared) = needs.get(resource)?;
+                        let slot = Slot { flavor: name.clone(), resource: resource.clone() };
+                        Some((slots.id(&slot), each.signed(), shared.signed()))
+                    };
+                    let (needs, flavor) = (group.resources.iter().filter_map(need).collect(), flavors[name].clone());
+                    Choice {
+                        name: name.clone(),
+                        unsuitable: unsuitable(&flavor, pod_set, &Labels::new()),
+                        flavor,
+                        needs,
+                    }
+                };
+                courses.push(Course { pod_set: index, options: group.flavors.iter().map(choice).collect() });
+            }
+        }
+        Ok(Self { courses })
+    }
+
+    pub fn has_any(&self, slots: &[SlotId]) -> bool {
+        self.courses.iter().flat_map(|it| &it.options).flat_map(|it| &it.needs).any(|it| slots.contains(&it.0))
+    }
+
+    /// `picks` has an option for each course, and `counts` a number of pods for each pod set.
+    pub fn admission(&self, queue: &str, sets: &[PodSet], picks: &[usize], counts: &[u32], slots: &Slots) -> Admission {
+        let empty =
+            |(set, count): (&PodSet, &u32)| Assignment { pod_set: set.name.clone(), count: *count, usage: vec![] };
+        let mut pod_sets = Vec::from_iter(sets.iter().zip(counts).map(empty));
+        for (Course { pod_set, options }, pick) in self.courses.iter().zip(picks) {
+            let amounts = options[*pick].amounts(counts[*pod_set]);
+            pod_sets[*pod_set]
+                .usage
+                .extend(amounts.map(|(slot, it)| (slots.all()[slot].clone(), Amount::at_least_zero(it))));
+        }
+        Admission { cluster_queue: queue.into(), pod_sets }
+    }
+}
+
+impl Choice {
+    pub fn amounts(&self, pods: u32) -> impl Iterator<Item = (SlotId, i128)> {
+        self.needs
+            .iter()
+            .map(move |&(slot, each, shared)| (slot, each * i128::from(pods) + shared * i128::from(pods > 0)))
+    }
+
+    pub fn is_among(&self, load: &Load) -> bool {
+        self.needs.iter().all(|need| load.get(need.0).is_some())
+    }
+}
+
+/// By resource: what each pod takes, and what they share.
+fn needs<'a>(
+    name: &str,
+    queue: &ClusterQueue,
+    set: &'a PodSet,
+) -> Result<BTreeMap<&'a String, (Amount, Amount)>, Reason> {
+    let is_covered = |request: &Request| queue.member.groups.iter().any(|it| it.resources.contains(&request.resource));
+    let mut needs = BTreeMap::<_, (Amount, Amount)>::new();
+    for mut request in &set.requests {
+        while let (false, Uncovered::CountsAs(other)) = (is_covered(request), &request.uncovered) {
+            request = other;
+        }
+        let resource = || request.resource.clone();
+        if is_covered(request) {
+            let unknown = || Reason::UnknownAmount { cluster_queue: name.into(), resource: resource() };
+            let (each, shared) = needs.entry(&request.resource).or_default();
+            *(if request.per_pod { each } else { shared }) += request.amount.ok_or_else(unknown)?;
+        } else if request.uncovered == Uncovered::Refused && request.total(set.count) != Some(Amount::ZERO) {
+            return Err(Reason::NotCovered { pod_set: set.name.clone(), resource: resource() });
+        }
+    }
+    Ok(needs)
+}
+
+/// `other_labels` are those of the pod set's flavors in other groups.
+pub fn unsuitable(flavor: &Flavor, pod_set: &PodSet, other_labels: &Labels) -> Option<Obstacle> {
+    let tolerations = || pod_set.tolerations.iter().chain(&flavor.tolerations);
+    if let Some(taint) = flavor.taints.iter().find(|taint| !tolerations().any(|toleration| toleration.tolerates(taint)))
+    {
+        return Some(Obstacle::Taint(taint.key.clone()));
+    }
+    let agrees = flavor.node_labels.iter().all(|(key, value)| other_labels.get(key).is_none_or(|other| other == value));
+    let met = |term: &Vec<Requirement>| term.iter().all(|it| it.allows(&flavor.node_labels) && it.allows(other_labels));
+    let selected = pod_set.node_terms.is_empty() || pod_set.node_terms.iter().any(met);
+    (!agrees || !selected).then_some(Obstacle::NodeSelector)
+}

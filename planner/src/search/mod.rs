@@ -1,0 +1,108 @@
+//! Looks for a way to admit one workload: its flavors, its number of pods, and whom it preempts.
+//!
+//! A search tries things out on the live trees and undoes them, so it copies nothing and leaves no trace.
+
+mod backfill;
+mod flavors;
+mod menu;
+mod preemption;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+pub use menu::Menu;
+
+use crate::{
+    ClusterQueue, Key, PodSet, Reason, Right, Settings, Time,
+    backlog::Rank,
+    pool::{Local, Pool, Tenant},
+    quota::{Book, Forest, Load, Name, NodeId, Slots},
+};
+
+/// What a search may look at.
+pub struct World<'a> {
+    pub forest: &'a mut Forest,
+    pub pools: &'a BTreeMap<Name, Pool>,
+    pub locals: &'a BTreeMap<Key, Local>,
+    pub slots: &'a Slots,
+    pub settings: &'a Settings,
+    pub now: Time,
+}
+
+/// The workload, and its queue.
+#[derive(Clone)]
+pub struct Seeker<'a> {
+    pub rank: &'a Rank,
+    pub pod_sets: &'a [PodSet],
+    pub menu: &'a Menu,
+    pub queue: &'a ClusterQueue,
+    pub node: NodeId,
+    pub licence: Licence,
+    /// The workload that it replaces, and all that that holds.
+    pub replaces: Option<(&'a Key, &'a Load)>,
+}
+
+/// How far a workload may go of what its queue's policy allows. With any, it may count on quota that others are giving up.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Licence {
+    None,
+    /// It preempts only what runs, and only so as not to borrow.
+    Restrained,
+    Full,
+}
+
+#[derive(Clone, Default)]
+pub struct Proposal {
+    /// An option for each course of the menu.
+    pub picks: Vec<usize>,
+    pub counts: Vec<u32>,
+    /// What it is charged.
+    pub load: Load,
+    pub victims: Vec<Victim>,
+    /// How far up the tree it borrows, once the victims have gone.
+    pub reach: usize,
+}
+
+#[derive(Clone)]
+pub struct Victim {
+    pub tenant: Arc<Tenant>,
+    pub node: NodeId,
+    pub right: Right,
+}
+
+pub struct Refusal {
+    pub reason: Reason,
+    /// What it lacked only victims for, if anything.
+    pub wanted: Option<Load>,
+}
+
+impl World<'_> {
+    /// With all its pods if it can, and otherwise with as many as it can.
+    pub fn propose(&mut self, seeker: &Seeker<'_>) -> Result<Proposal, Refusal> {
+        let spare = |set: &PodSet| u64::from(set.count.saturating_sub(set.min_count.unwrap_or(set.count)));
+        let all_spare: u64 = seeker.pod_sets.iter().map(spare).sum();
+        // Each pod set gives up the same part of what it can spare.
+        let without = |pods: u64| {
+            let given_up =
+                |set| u32::try_from(u128::from(spare(set)) * u128::from(pods) / u128::from(all_spare.max(1)));
+            Vec::from_iter(seeker.pod_sets.iter().map(|set| set.count - given_up(set).unwrap_or(0)))
+        };
+        let mut best = self.choose_flavors(seeker, without(0));
+        let (mut low, mut high) = (1, if best.is_ok() { 0 } else { all_spare });
+        while low <= high {
+            let middle = low.midpoint(high);
+            match self.choose_flavors(seeker, without(middle)) {
+                Ok(proposal) => (best, high) = (Ok(proposal), middle - 1),
+                Err(_) => low = middle + 1,
+            }
+        }
+        best
+    }
+
+    fn lift(&mut self, victim: &Victim) {
+        self.forest.charge(Book::Soon, victim.node, &victim.tenant.load, -1);
+    }
+
+    fn put_back(&mut self, victim: &Victim) {
+        self.forest.charge(Book::Soon, victim.node, &victim.tenant.load, 1);
+    }
+}

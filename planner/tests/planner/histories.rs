@@ -1,0 +1,145 @@
+//! Random trees and events, under the audit. `BERTH_SEEDS=FIRST..END` chooses the histories.
+
+use std::{collections::BTreeMap, env};
+
+use berth_planner::*;
+use proptest::{
+    prelude::Rng,
+    test_runner::{RngAlgorithm, TestRng},
+};
+
+use crate::{audit, rig::*};
+
+const PAST_FAILURES: [u64; 5] = [917, 3155, 5825, 6206, 11216];
+
+struct Dice(TestRng);
+
+impl Dice {
+    fn below(&mut self, bound: usize) -> usize {
+        self.0.next_u32() as usize % bound
+    }
+
+    fn pick<T: Clone>(&mut self, all: &[T]) -> T {
+        all[self.below(all.len())].clone()
+    }
+
+    fn member(&mut self, parent: Option<String>, most: usize) -> Cohort {
+        let limit =
+            |dice: &mut Self| (parent.is_some() && dice.below(4) == 0).then(|| Amount::units(dice.below(5) as u64));
+        let flavors = self.pick(&[&["a"][..], &["a"], &["a", "b"], &["b", "a"]]).iter().map(|name| {
+            (
+                *name,
+                Quota { borrowing_limit: limit(self), lending_limit: limit(self), ..nominal(self.below(most) as u64) },
+            )
+        });
+        let spec = member(parent.as_deref(), &Vec::from_iter(flavors));
+        Cohort { weight: self.pick(&[1.0, 1.0, 2.0, 0.5, 0.0]), ..spec }
+    }
+
+    fn cohort(&mut self, index: usize) -> Cohort {
+        let parent = (index > 0 && self.below(5) > 0).then(|| format!("c{}", self.below(index)));
+        self.member(parent, 4)
+    }
+
+    fn queue(&mut self) -> ClusterQueue {
+        let parent = (self.below(8) > 0).then(|| format!("c{}", self.below(4)));
+        let in_cohort = self.pick(&[Victims::None, Victims::LowerPriority, Victims::Any, Victims::Any]);
+        let while_borrowing = self.pick(&[None, None, Some(0), Some(i32::MAX)]).filter(|_| in_cohort != Victims::None);
+        let within_queue = self.pick(&[Victims::None, Victims::LowerPriority, Victims::LowerOrNewer]);
+        let [passes_borrowing, stops_at_preemption, prefers_preemption] = [(); 3].map(|()| self.below(3) == 0);
+        ClusterQueue {
+            member: self.member(parent, 7),
+            order: if self.below(12) == 0 { Order::Strict } else { Order::BestEffort },
+            preemption: Preemption { within_queue, in_cohort, while_borrowing },
+            fungibility: Fungibility { passes_borrowing, stops_at_preemption, prefers_preemption },
+            ..queue(None, &[])
+        }
+    }
+}
+
+struct History {
+    dice: Dice,
+    rig: Rig,
+    /// The decisions whose writes have neither landed nor failed.
+    in_flight: BTreeMap<String, Decision>,
+    judged: usize,
+}
+
+impl History {
+    fn new(seed: u64) -> Self {
+        let mut dice = Dice(TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4)));
+        let mut rig = Rig::new(if seed % 2 == 1 { fair() } else { Settings::default() }, []);
+        (0..4).for_each(|index| rig.set_cohort(&format!("c{index}"), dice.cohort(index)));
+        (0..5).for_each(|index| rig.set_queue(&format!("q{index}"), dice.queue()));
+        Self { dice, rig, in_flight: BTreeMap::new(), judged: 0 }
+    }
+
+    fn act(&mut self, step: usize) {
+        let Self { dice, rig, in_flight, .. } = self;
+        let some = rig.jobs.keys().nth(dice.below(rig.jobs.len() + 1)).cloned().unwrap_or_default();
+        let (index, queue) = (dice.below(4), format!("q{}", dice.below(5)));
+        match dice.below(40) {
+            0 => rig.set_queue(&queue, dice.queue()),
+            1 => rig.set_cohort(&format!("c{index}"), dice.cohort(index)),
+            2 => {
+                in_flight.clear();
+                rig.restart();
+            }
+            3..=5 => _ = (in_flight.remove(&some), rig.edit(&some, |job| job.priority = dice.pick(&[0, 1, 2]))),
+            6..=14 => _ = (in_flight.remove(&some), rig.end(&some)),
+            _ => _ = rig.submit(&format!("j{step}"), job(&queue, dice.pick(&[0, 1, 2]), dice.pick(&[1, 1, 2, 3, 5]))),
+        }
+    }
+
+    /// Each write lands, fails or stays in flight, and each victim may stop. Returns whether anything is left to do.
+    fn turn(&mut self, is_calm: bool) -> bool {
+        let Self { dice, rig, in_flight, .. } = self;
+        let was_still = in_flight.is_empty() && rig.leaving().is_empty();
+        let now = rig.wait(1).now;
+        let decisions = rig.planner.decide(now);
+        let unwritten = Vec::from_iter(
+            in_flight.values().filter_map(|it| if let Decision::Admit(it) = it { Some(it) } else { None }),
+        );
+        audit::no_limit_is_exceeded(rig, &unwritten, &decisions);
+        self.judged += if was_still { audit::no_victim_is_needless(rig, &decisions) } else { 0 };
+        in_flight.extend(
+            decisions.into_iter().filter(|it| !matches!(it.1, Decision::Wait(_))).map(|(key, it)| (key.name, it)),
+        );
+        let is_busy = !in_flight.is_empty() || !was_still;
+        for name in rig.leaving().into_iter().filter(|_| is_calm || dice.below(2) == 0) {
+            rig.edit(&name, |job| job.holding = None);
+        }
+        for (name, decision) in std::mem::take(in_flight) {
+            match if is_calm { 2 } else { dice.below(5) } {
+                0 => rig.tell(&name),
+                1 => _ = in_flight.insert(name, decision),
+                _ => rig.write(&name, decision),
+            }
+        }
+        is_busy
+    }
+}
+
+#[test]
+fn no_limit_is_exceeded_no_victim_is_needless_nothing_loops_and_nothing_admissible_waits() {
+    let seeds = env::var("BERTH_SEEDS").unwrap_or("0..600".into());
+    let [first, end] = <[&str; 2]>::from(seeds.split_once("..").unwrap()).map(|it| it.parse().unwrap());
+    let mut judged = 0;
+    for seed in (first..end).chain(PAST_FAILURES) {
+        let judge = move || {
+            let mut history = History::new(seed);
+            for step in 0..80 {
+                history.act(step);
+                if history.dice.below(3) == 0 {
+                    history.turn(false);
+                } else if history.dice.below(3) > 0 {
+                    assert!((0..100).any(|_| !history.turn(true)), "preemptions go round: {:?}", history.rig.settle());
+                    audit::nothing_admissible_waits(&history.rig);
+                }
+            }
+            history.judged
+        };
+        judged += std::panic::catch_unwind(judge).unwrap_or_else(|_| panic!("BERTH_SEEDS={seed}..{}", seed + 1));
+    }
+    assert!(judged as u64 >= (end - first) / 2, "only {judged} victims were judged");
+}

@@ -1,0 +1,163 @@
+//! The controller with no chart, against an API server alone. No pod is ever made here.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+
+use super::{GPU, load, workload_of};
+use crate::rig::{
+    Background, Cluster, Own, becomes, comes_to_say,
+    manifests::{Pod, kueue, queues},
+    run, text, turn, until,
+};
+
+fn start(cluster: &Cluster, config: Option<&NamedTempFile>) -> Background {
+    let mut controller = cluster.program("berth-controller");
+    controller.args(["--kubeconfig", &cluster.kubeconfig]).env_remove("KUBECONFIG").env("RUST_LOG", "error");
+    Background(controller.args(config.map(|it| format!("--config={}", it.path().display()))).spawn().unwrap())
+}
+
+fn one() -> Pod {
+    Pod::new().limit("cpu", 1)
+}
+
+fn workload(name: &str, priority: i32, pod: Pod) -> Value {
+    let sets = json!([{ "name": "main", "count": 1, "template": { "spec": pod.0 } }]);
+    kueue("Workload", name, json!({ "queueName": "lq", "priority": priority, "podSets": sets }))
+}
+
+#[track_caller]
+fn says(cluster: &Cluster, workload: &str, words: &str) {
+    comes_to_say(|| cluster.condition(&format!("workload/{workload}"), "QuotaReserved"), words);
+}
+
+#[test]
+fn given_only_a_kubeconfig_it_runs_the_queue() {
+    let _turn = turn();
+    let cluster = &Own::try_up("bare", "--nodes none").unwrap();
+    // It may start before its kinds exist.
+    let controller = start(cluster, None);
+    let crds = run(cluster.program("berth-controller").arg("crds"), "").unwrap();
+    run(&mut cluster.command("apply -f -"), &crds).unwrap();
+    cluster.kubectl("wait --for=condition=Established crds --all");
+    bad_workloads_stop_no_other(cluster);
+    it_stands_aside_while_kueue_runs(cluster);
+    drop(controller);
+    what_has_finished_is_not_counted_after_a_restart(cluster);
+    the_configuration_file_is_followed(cluster);
+    berths_own_policies_are_asked_for_by_annotation(cluster);
+    let made = cluster.kubectl("get leases,secrets,namespaces,mutatingwebhookconfigurations -A -o name");
+    assert!(!made.contains("berth"), "{made}");
+}
+
+fn bad_workloads_stop_no_other(cluster: &Cluster) {
+    let asks = |cpu: &str| Pod::new().container("resources", json!({ "requests": { "cpu": cpu } }));
+    let bad = [
+        ("broken", Pod::new().with("containers", "none"), "spec.podSets[main].template is not a pod template"),
+        ("negative", asks("-1"), "requests[cpu]: -1 is negative"),
+        ("huge", asks("1e30"), "requests[cpu]: 1e30 is too large"),
+    ];
+    cluster.apply(&Vec::from_iter(bad.iter().map(|(name, pod, _)| workload(name, 9, pod.clone()))));
+    cluster.apply(&[workload("low", 0, one()), workload("high", 1, one())]);
+    says(cluster, "high", "no LocalQueue");
+    cluster.apply(&queues("cpu", 1));
+    says(cluster, "high", "True");
+    says(cluster, "low", "WaitingForQuota");
+    bad.iter().for_each(|(name, _, why)| says(cluster, name, why));
+    cluster.kubectl("delete workloads high broken negative huge");
+    says(cluster, "low", "True");
+}
+
+fn it_stands_aside_while_kueue_runs(cluster: &Cluster) {
+    // As Kueue leaves it between two of its pods.
+    let now = text(&cluster.get("workload/low")["metadata"]["creationTimestamp"]).replace('Z', ".000000Z");
+    let spec = json!({ "holderIdentity": "", "leaseDurationSeconds": 1, "renewTime": now });
+    let name = "c1f6bfd2.kueue.x-k8s.io";
+    cluster.apply(&[
+        json!({ "apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": { "name": name }, "spec": spec }),
+    ]);
+    comes_to_say(|| cluster.events(name), "so Berth queues nothing");
+    cluster.apply(&queues("cpu", 2));
+    cluster.apply(&[workload("next", 0, one())]);
+    cluster.try_kubectl("wait workload/next --for=condition=Admitted --timeout=2s").unwrap_err();
+    cluster.kubectl(&format!("delete lease/{name}"));
+    says(cluster, "next", "True");
+    becomes(|| load(cluster, "clusterqueue/cq"), "0 2 2");
+}
+
+/// <https://github.com/kubernetes-sigs/kueue/issues/1654>
+fn what_has_finished_is_not_counted_after_a_restart(cluster: &Cluster) {
+    for name in ["workload/low", "workload/next"] {
+        let mut conditions = cluster.get(name)["status"]["conditions"].take();
+        let mut finished = conditions[0].clone();
+        finished["type"] = "Finished".into();
+        finished["status"] = "True".into();
+        conditions.as_array_mut().unwrap().push(finished);
+        cluster
+            .patch(&format!("{name} --subresource=status"), &json!({ "status": { "conditions": conditions } }))
+            .unwrap();
+    }
+    let _controller = start(cluster, None);
+    becomes(|| load(cluster, "clusterqueue/cq"), "0 0 0");
+    cluster.apply(&[workload("whole", 0, Pod::new().limit("cpu", 2))]);
+    says(cluster, "whole", "True");
+    cluster.kubectl("delete workload/whole");
+}
+
+fn the_configuration_file_is_followed(cluster: &Cluster) {
+    let config = NamedTempFile::new().unwrap();
+    let settings = "
+        waitForPodsReady: {timeout: 2s, requeuingStrategy: {backoffLimitCount: 1, backoffBaseSeconds: 1}}
+        objectRetentionPolicies: {workloads: {afterFinished: 1s}}
+        resources:
+          excludeResourcePrefixes: [example.com/free]
+          transformations: [{input: example.com/core, strategy: Replace, outputs: {cpu: 500m}}]";
+    fs::write(&config, settings).unwrap();
+    let _controller = start(cluster, Some(&config));
+    becomes(|| cluster.list("workloads").len(), 0);
+    let mut job = Pod::new().limit("example.com/core", 3).limit("example.com/free-lunch", 1).job("stuck");
+    job["spec"]["suspend"] = true.into();
+    cluster.apply(&[job]);
+    becomes(|| cluster.workload("stuck")["spec"]["active"].take(), false);
+    let name = workload_of(cluster, "stuck");
+    comes_to_say(|| cluster.condition(&name, "Evicted"), "True DeactivatedDueToRequeuingLimitExceeded");
+    becomes(|| load(cluster, "clusterqueue/cq"), "0 0 0");
+    let evictions = cluster.get(&name)["status"]["schedulingStats"]["evictions"].take();
+    assert_eq!(evictions[0], json!({ "reason": "PodsReadyTimeout", "underlyingCause": "WaitForStart", "count": 1 }));
+    assert_eq!(cluster.get("job/stuck")["spec"]["suspend"], true);
+    cluster.apply(&[workload("cores", 0, Pod::new().limit("example.com/core", 5))]);
+    says(cluster, "cores", "current podset request (2500m) > maximum capacity (2)");
+}
+
+fn berths_own_policies_are_asked_for_by_annotation(cluster: &Cluster) {
+    let controller = start(cluster, None);
+    cluster.kubectl("delete jobs,workloads --all");
+    let mut queue = queues(GPU, 4)[1].take();
+    (queue["spec"]["queueingStrategy"], queue["spec"]["preemption"]["withinClusterQueue"]) =
+        ("StrictFIFO".into(), "LowerPriority".into());
+    queue["metadata"]["annotations"] =
+        json!({ "berth.dev/backfill": "true", "berth.dev/min-run-time": "1h", "berth.dev/gpu-hours": "100/month" });
+    cluster.apply(&[queue]);
+    comes_to_say(|| cluster.get("clusterqueue/cq")["status"].to_string(), GPU);
+    let submit = |name, priority, gpus, seconds: u32, verdict| {
+        let mut workload = workload(name, priority, Pod::new().limit(GPU, gpus));
+        workload["spec"]["maximumExecutionTimeSeconds"] = seconds.into();
+        cluster.apply(&[workload]);
+        says(cluster, name, verdict);
+    };
+    submit("young", 0, 2, 1000, "True");
+    submit("head", 9, 4, 1000, "insufficient unused quota");
+    submit("slow", 0, 1, 2000, "which is StrictFIFO");
+    submit("quick", 0, 1, 500, "True");
+
+    // What an earlier leader had counted.
+    let spent = || text(&cluster.get("clusterqueue/cq")["metadata"]["annotations"]["berth.dev/gpu-hours-spent"]);
+    let counted = until(spent, |it| it.starts_with("0."));
+    drop(controller);
+    let annotations = json!({ "berth.dev/gpu-hours-spent": format!("10{counted}") });
+    cluster.patch("clusterqueue/cq", &json!({ "metadata": { "annotations": annotations } })).unwrap();
+    let _controller = start(cluster, None);
+    says(cluster, "head", "has spent its berth.dev/gpu-hours until");
+    assert_eq!(cluster.condition("workload/young", "Evicted"), "");
+}
