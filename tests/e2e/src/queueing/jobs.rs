@@ -102,7 +102,7 @@ fn every_kind_of_claim_has_its_price() {
     for (name, price) in prices {
         comes_to_say(|| stage.reason(name), &format!("current podset request ({price})"));
     }
-    stage.kubectl("delete jobs slice all direct");
+    stage.kubectl("delete job/slice job/all job/direct resourceclaim/direct");
     stage.apply(&queues("mrdma.google.com", 15)[1..2]);
     stage.apply(&[Pod::new().claims(&["all-rdma"]).job("one"), Pod::new().claims(&["all-rdma"]).job("two")]);
     comes_to_say(|| stage.reason("two"), "insufficient unused quota for mrdma.google.com in flavor any, 1 more needed");
