@@ -33,6 +33,7 @@ pub const REPLACES_ANNOTATION: &str = "kueue.x-k8s.io/workload-slice-replacement
 pub const SUBMITTED_ANNOTATION: &str = "berth.dev/submitted";
 pub const IN_USE_FINALIZER: &str = "kueue.x-k8s.io/resource-in-use";
 
+pub const MAX_POD_SETS: usize = 18;
 pub const MAX_LABEL_VALUE: usize = 63;
 pub const MAX_OBJECT_NAME: usize = 253;
 

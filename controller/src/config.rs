@@ -5,14 +5,18 @@ use std::{collections::BTreeMap, path::Path, time::Duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use berth_api::{quantity::Quantity, report::decode};
 use berth_planner::{FairRule, PastUsage, Settings};
-use k8s_openapi::jiff::SignedDuration;
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::LabelSelector, jiff::SignedDuration};
+use kube::core::{Selector, SelectorExt};
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::kinds::Kinds;
+
 const MAX_SIZE: u64 = 1 << 20;
+const SYSTEM_NAMESPACES: [&str; 3] = ["kube-system", "kube-public", "kube-node-lease"];
 const KUEUES_LEASE: &str = "c1f6bfd2.kueue.x-k8s.io";
-/// Of Kueue's process and its integrations. Berth has its flags and its chart for the first.
-const UNHONOURED: [&str; 16] = [
+/// Mostly of Kueue's process, for which Berth has its flags and its chart.
+const UNHONOURED: [&str; 13] = [
     "namespace",
     "webhook",
     "leaderElection",
@@ -26,12 +30,9 @@ const UNHONOURED: [&str; 16] = [
     "visibilityServer",
     "queueVisibility",
     "multiKueue",
-    "integrations",
-    "managedJobsNamespaceSelector",
-    "manageJobsWithoutQueueName",
 ];
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Config {
     pub wait_for_pods_ready: Option<PodsReady>,
@@ -40,10 +41,26 @@ pub struct Config {
     pub resources: Resources,
     object_retention_policies: Retentions,
     feature_gates: BTreeMap<String, bool>,
+    integrations: Integrations,
+    managed_jobs_namespace_selector: Option<LabelSelector>,
+    /// The chart acts on it, in choosing what goes to the webhook.
+    manage_jobs_without_queue_name: bool,
+    #[serde(skip)]
+    pub kinds: Kinds,
+    /// Nothing there is queued, so that it starts while Berth is down.
+    #[serde(skip)]
+    pub own_namespace: Option<String>,
     #[serde(skip)]
     pub kueues_lease: String,
     #[serde(skip)]
     pub unhonoured: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct Integrations {
+    frameworks: Option<Vec<String>>,
+    #[serde(flatten)]
+    rest: BTreeMap<String, Value>,
 }
 
 /// As Go writes one, such as `1h30m`.
@@ -200,13 +217,21 @@ pub struct Retention {
 }
 
 impl Config {
-    pub fn load(path: Option<&Path>) -> Result<Self> {
-        let Some(path) = path else { return Self::parse("") };
-        let read = || {
-            ensure!(std::fs::metadata(path)?.len() <= MAX_SIZE, "it is larger than 1 MiB");
-            Self::parse(&std::fs::read_to_string(path)?)
-        };
-        read().with_context(|| format!("reading {}", path.display()))
+    pub fn load(path: Option<&Path>, kinds: Option<&Path>) -> Result<Self> {
+        let mut config = read(path, Self::parse)?;
+        let frameworks = config.integrations.frameworks.as_deref();
+        config.kinds = read(kinds, |text| Kinds::load(text, frameworks))?;
+        let unknown = frameworks.into_iter().flatten().filter(|name| config.kinds.named(name).is_none());
+        config.unhonoured.extend(unknown.map(|name| format!("integrations.frameworks[{name}]")));
+        Ok(config)
+    }
+
+    /// Whether jobs are queued in a namespace.
+    pub fn manages(&self, name: &str, labels: &BTreeMap<String, String>) -> bool {
+        let selector = self.managed_jobs_namespace_selector.clone().and_then(|it| Selector::try_from(it).ok());
+        !SYSTEM_NAMESPACES.contains(&name)
+            && self.own_namespace.as_deref() != Some(name)
+            && selector.is_none_or(|it| it.matches(labels))
     }
 
     pub fn parse(text: &str) -> Result<Self> {
@@ -242,10 +267,13 @@ impl Config {
         config.wait_for_pods_ready =
             config.wait_for_pods_ready.or((!is_old).then(PodsReady::default)).filter(|_| !never_waits);
         config.unhonoured.extend(config.feature_gates.keys().map(|name| format!("featureGates.{name}")));
+        config.unhonoured.extend(config.integrations.rest.keys().map(|name| format!("integrations.{name}")));
         config.check().map(|()| config)
     }
 
     fn check(&self) -> Result<()> {
+        let selector = self.managed_jobs_namespace_selector.clone().map(Selector::try_from);
+        selector.transpose().context("managedJobsNamespaceSelector")?;
         let Resources { transformations, device_class_mappings: mappings, .. } = &self.resources;
         for (index, Transformation { input, .. }) in transformations.iter().enumerate() {
             let is_first = transformations[..index].iter().all(|it| it.input != *input);
@@ -289,6 +317,16 @@ impl Config {
     }
 }
 
+/// With no path, the text is empty.
+fn read<T>(path: Option<&Path>, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+    let Some(path) = path else { return parse("") };
+    let read = || {
+        ensure!(std::fs::metadata(path)?.len() <= MAX_SIZE, "it is larger than 1 MiB");
+        parse(&std::fs::read_to_string(path)?)
+    };
+    read().with_context(|| format!("reading {}", path.display()))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -325,7 +363,7 @@ mod tests {
             ("resources: {transformations: [{input: a}, {input: a}]}", "transformations[1].input: a is there twice"),
             ("kind: ConfigMap", "kind: write Configuration"),
         ] {
-            let error = Config::parse(text).unwrap_err().to_string();
+            let error = Config::parse(text).err().unwrap().to_string();
             assert!(error.contains(words), "{error}");
         }
     }

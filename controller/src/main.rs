@@ -8,14 +8,17 @@ mod conversion;
 mod digest;
 mod flavors;
 mod jobs;
+mod kinds;
 mod layouts;
 mod leader;
+mod patch;
 mod pods;
 mod provisioning;
 mod queueing;
 mod rival;
 mod selector;
 mod server;
+mod uninstall;
 mod validation;
 mod visibility;
 mod watch;
@@ -48,6 +51,9 @@ struct Arguments {
     /// Kueue's Configuration, in v1beta2 or v1beta1.
     #[arg(long)]
     config: Option<PathBuf>,
+    /// Describes more kinds of job.
+    #[arg(long)]
+    kinds: Option<PathBuf>,
     /// Leaves jobs and the queue kinds alone.
     #[arg(long)]
     no_queue: bool,
@@ -81,21 +87,36 @@ enum Command {
         #[arg(long, hide = true)]
         converted: bool,
     },
+    /// Removes the scheduling gates and finalizers that nothing else would, once the controller is gone.
+    LetGo,
 }
 
-#[tokio::main]
-async fn main() -> Result<()> {
-    let arguments = Arguments::parse();
+fn main() -> Result<()> {
+    // CEL is compiled and evaluated wherever a job is read.
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().thread_stack_size(selector::STACK).enable_all().build()?;
+    let main = std::thread::Builder::new()
+        .stack_size(selector::STACK)
+        .spawn(move || runtime.block_on(run(Arguments::parse())))?;
+    main.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+async fn run(arguments: Arguments) -> Result<()> {
     if let Some(Command::Crds { converted }) = arguments.command {
         return Ok(std::io::Write::write_all(&mut std::io::stdout(), crds(converted)?.as_bytes())?);
     }
     berth_api::logging::start("info");
 
-    let config = Arc::new(config::Config::load(arguments.config.as_deref())?);
+    let mut config = config::Config::load(arguments.config.as_deref(), arguments.kinds.as_deref())?;
+    config.own_namespace.clone_from(&arguments.namespace);
+    let config = Arc::new(config);
     if !config.unhonoured.is_empty() {
         tracing::warn!("Berth does not act on these settings: {}", config.unhonoured.join(", "));
     }
     let client = connect(arguments.kubeconfig).await?;
+    if let Some(Command::LetGo) = arguments.command {
+        return uninstall::run(&client, &config.kueues_lease).await;
+    }
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let stop = async {
         tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () }
@@ -104,7 +125,7 @@ async fn main() -> Result<()> {
     let queue = async || {
         let checked = work_queue::WorkQueue::new(Duration::ZERO);
         let decide = queueing::run(&client, &config, &desk, Some(&checked));
-        tokio::join!(decide, provisioning::run(&client, &checked), jobs::run(client.clone()));
+        tokio::join!(decide, provisioning::run(&client, &checked), jobs::run(client.clone(), config.clone()));
     };
     let work = async {
         let queue = OptionFuture::from(has_queue.then(|| rival::unless_active(&client, &config.kueues_lease, queue)));
@@ -137,6 +158,7 @@ async fn main() -> Result<()> {
         server::Addresses { webhook, visibility, health },
         certificates,
         client.clone(),
+        config.clone(),
         desk.clone(),
     ));
     let mut election = Election::new(&client, &namespace, identity);

@@ -6,7 +6,7 @@ use berth_api::events::{Recorder, Severity};
 use berth_planner::Time;
 use futures::StreamExt;
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::ObjectReference};
-use kube::{Client, Resource, runtime::watcher::Config};
+use kube::{Api, Client, Resource, api::ListParams, runtime::watcher::Config};
 use tokio::time::sleep;
 
 use crate::{
@@ -49,6 +49,13 @@ pub async fn unless_active(client: &Client, lease: &str, work: impl AsyncFn()) {
             Some(()) = futures::future::OptionFuture::from(running.as_mut()) => return,
         }
     }
+}
+
+pub async fn is_active(client: &Client, lease: &str) -> kube::Result<bool> {
+    let all = Api::<Lease>::all(client.clone())
+        .list(&ListParams::default().fields(&format!("metadata.name={lease}")))
+        .await?;
+    Ok(all.iter().any(|it| end(it) > Some(clock::now())))
 }
 
 fn end(lease: &Lease) -> Option<Time> {

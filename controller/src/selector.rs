@@ -51,6 +51,19 @@ impl Default for Evaluator {
 }
 
 impl Evaluator {
+    pub fn with_function(mut self, name: &str, function: fn(i64, i64) -> i64) -> Self {
+        self.context.add_function(name, move |a: i64, b: i64| function(a, b));
+        self
+    }
+
+    pub fn evaluate(
+        &self,
+        expression: &Selector,
+        variables: impl Iterator<Item = (&'static str, Value)>,
+    ) -> Option<Value> {
+        self.run(&expression.program, variables)
+    }
+
     /// A selector that fails accepts nothing.
     pub fn accepts(&self, selector: &Selector, driver: &str, device: &Device) -> bool {
         let attributes = device.attributes.iter().flatten().filter_map(|(name, it)| Some((name, self.attribute(it)?)));
@@ -62,7 +75,7 @@ impl Evaluator {
             ("attributes", by_domain(selector, driver, attributes)),
             ("capacity", by_domain(selector, driver, capacity)),
         ]);
-        self.run(&selector.program, "device", device.into()) == Some(Value::Bool(true))
+        self.run(&selector.program, [("device", device.into())]) == Some(Value::Bool(true))
     }
 
     fn attribute(&self, attribute: &DeviceAttribute) -> Option<Value> {
@@ -72,12 +85,12 @@ impl Evaluator {
     }
 
     fn convert(&self, conversion: &Program, text: &str) -> Option<Value> {
-        self.run(conversion, "it", text.into())
+        self.run(conversion, [("it", text.into())])
     }
 
-    fn run(&self, program: &Program, name: &str, value: Value) -> Option<Value> {
+    fn run(&self, program: &Program, variables: impl IntoIterator<Item = (&'static str, Value)>) -> Option<Value> {
         let mut scope = self.context.new_inner_scope();
-        scope.add_variable_from_value(name, value);
+        variables.into_iter().for_each(|(name, value)| scope.add_variable_from_value(name, value));
         catch_unwind(AssertUnwindSafe(|| scope.resolve(program).ok())).ok()?
     }
 }

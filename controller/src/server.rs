@@ -22,7 +22,9 @@ use tokio::{sync::watch, time::timeout};
 
 use crate::{
     certificate::{Identity, Keeper},
-    claims, conversion, jobs, pods,
+    claims,
+    config::Config,
+    conversion, jobs, pods,
     queueing::Desk,
     validation, visibility,
 };
@@ -41,7 +43,13 @@ pub struct Addresses {
 }
 
 /// The replica is ready once it has a certificate that the API server trusts.
-pub async fn run(addresses: Addresses, mut certificates: Keeper, client: Client, desk: Arc<Desk>) -> Result<()> {
+pub async fn run(
+    addresses: Addresses,
+    mut certificates: Keeper,
+    client: Client,
+    config: Arc<Config>,
+    desk: Arc<Desk>,
+) -> Result<()> {
     let [webhook, visible, health] =
         [listen(addresses.webhook)?, listen(addresses.visibility)?, listen(addresses.health)?];
     let (sender, identity) = watch::channel(None::<Identity>);
@@ -52,11 +60,11 @@ pub async fn run(addresses: Addresses, mut certificates: Keeper, client: Client,
     };
     let probes = Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(readiness));
     let webhooks = Router::new()
-        .route("/mutate-batch-v1-job", post(jobs::review))
         .route("/mutate-kueue-v1beta2", post(validation::review))
         .route("/mutate-resource-v1", post(claims::review))
         .route("/mutate-v1-pod", post(pods::review))
         .with_state(client.clone())
+        .merge(jobs::routes(client.clone(), config))
         .layer(DefaultBodyLimit::max(MAX_REVIEW))
         .route("/convert", post(conversion::review).layer(DefaultBodyLimit::max(MAX_CONVERSION)));
     let renew = async {

@@ -38,21 +38,31 @@ pub fn watch<K>(client: &Client, config: Config) -> impl Stream<Item = Change<K>
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
+    watch_as(client, (), config)
+}
+
+/// The same for a kind that is known only as the program runs.
+pub fn watch_as<K>(client: &Client, kind: K::DynamicType, config: Config) -> impl Stream<Item = Change<K>> + use<K>
+where
+    K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
+{
     let (mut tracker, recorder) =
         (Tracker::default(), Recorder { client: client.clone(), reporter: "berth-controller" });
-    watcher(Api::<DeserializeGuard<K>>::all(client.clone()), config).default_backoff().flat_map(move |event| {
-        if let Ok(Event::Apply(object) | Event::InitApply(object)) = &event
-            && let Err(invalid) = &object.0
-        {
-            let (recorder, about) = (recorder.clone(), object.object_ref(&()));
-            let note = format!("Berth cannot read it, and acts on what it last read: {}", invalid.error);
-            tracing::error!(kind = %K::kind(&()), key = %key(object.meta()), "{note}");
-            tokio::spawn(async move { recorder.tell(about, Severity::Warning, "Unreadable", &note).await });
-        }
-        let event =
-            event.inspect_err(|error| tracing::warn!(kind = %K::kind(&()), error = describe(error), "watch failed"));
-        stream::iter(event.map(|event| tracker.changes(event)).unwrap_or_default())
-    })
+    watcher(Api::<DeserializeGuard<K>>::all_with(client.clone(), &kind), config).default_backoff().flat_map(
+        move |event| {
+            if let Ok(Event::Apply(object) | Event::InitApply(object)) = &event
+                && let Err(invalid) = &object.0
+            {
+                let (recorder, about) = (recorder.clone(), object.object_ref(&kind));
+                let note = format!("Berth cannot read it, and acts on what it last read: {}", invalid.error);
+                tracing::error!(kind = %K::kind(&kind), key = %key(object.meta()), "{note}");
+                tokio::spawn(async move { recorder.tell(about, Severity::Warning, "Unreadable", &note).await });
+            }
+            let event = event
+                .inspect_err(|error| tracing::warn!(kind = %K::kind(&kind), error = describe(error), "watch failed"));
+            stream::iter(event.map(|event| tracker.changes(event)).unwrap_or_default())
+        },
+    )
 }
 
 /// A change of one object, to be applied to a model; or `None` for the end of a watch's first list.
@@ -83,7 +93,7 @@ struct Tracker {
 }
 
 impl Tracker {
-    fn changes<K: Resource<DynamicType = ()>>(&mut self, event: Event<DeserializeGuard<K>>) -> Vec<Change<K>> {
+    fn changes<K: Resource>(&mut self, event: Event<DeserializeGuard<K>>) -> Vec<Change<K>> {
         match event {
             Event::Init => {
                 self.unseen.append(&mut self.known);

@@ -42,6 +42,8 @@ queue:
   enabled: true
   # Kueue's Configuration: as values, or as the text of its file, with --set-file.
   config:
+  # More kinds of job, by a name of your choice: docs/kinds.md.
+  kinds: {}
   # Serves visibility.kueue.x-k8s.io, which needs the API server's aggregation layer.
   visibility: true
 

@@ -4,7 +4,7 @@
 
 use berth_api::{
     kueue::{
-        GROUP, Workload, WorkloadStatus,
+        GROUP, ReclaimablePods, Workload,
         conditions::{
             self, ADMITTED, EVICTED, EXCEEDS_MAX_QUOTA, FINISHED, MISCONFIGURED, NO_MATCHING_FLAVOR, PODS_READY,
             QUOTA_RESERVED,
@@ -12,13 +12,11 @@ use berth_api::{
     },
     names::IN_USE_FINALIZER,
 };
-use k8s_openapi::{api::batch::v1::Job, apimachinery::pkg::apis::meta::v1::Condition};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta};
 use kube::ResourceExt;
 
-use super::{
-    job::{self, is_suspended, outcome},
-    workload,
-};
+use super::{labels, workload};
+use crate::kinds::Job;
 
 /// On a job whose pod template has its flavors' node selector and tolerations.
 pub const STARTED_ANNOTATION: &str = "berth.dev/started";
@@ -38,15 +36,15 @@ pub enum Step {
     /// Once the pods of an earlier run have gone.
     Start,
     /// Says how many of the pods have ended for good.
-    Reclaim(i32),
+    Reclaim,
     /// Says whether the pods are all ready.
     Ready(bool),
     /// Creates a Workload for an elastic job's larger size.
     Grow,
-    /// Gives an elastic job's Workload this many pods.
-    Resize(i32),
-    /// Lets an elastic job's pods be scheduled, up to this many.
-    Ungate(i32),
+    /// Gives an elastic job's Workload the job's numbers of pods.
+    Resize,
+    /// Lets as many gated pods be scheduled as have quota.
+    Ungate,
     /// Suspends the job, for this reason.
     Stop(&'static str),
     /// Takes what it got at its start out of a stopped job.
@@ -63,21 +61,11 @@ pub enum Step {
 }
 
 impl Step {
-    /// The reason and the words of the job's Event, for a step on its Workload that has one.
-    pub fn event(self) -> Option<(&'static str, &'static str)> {
-        match self {
-            Self::Finish { .. } => Some(("FinishedWorkload", "has finished")),
-            Self::Discard => Some(("DeletedWorkload", "was deleted")),
-            Self::Resubmit | Self::Relabel | Self::Resize(_) => {
-                Some(("UpdatedWorkload", "follows a change of the job"))
-            }
-            _ => None,
-        }
-    }
-
     pub fn awaits_pods(self, job: Option<&Job>) -> bool {
         let has_run = job.is_some_and(|job| job.metadata.generation > Some(1));
-        matches!(self, Self::Release | Self::Discard) || self == Self::Start && has_run
+        // Some operators let a template change only once they have stopped.
+        let is_restoring = self == Self::Restore && job.is_some_and(|job| !job.kind.is_batch_job());
+        matches!(self, Self::Release | Self::Discard) || self == Self::Start && has_run || is_restoring
     }
 }
 
@@ -95,105 +83,154 @@ pub fn is_held(workload: &Workload) -> bool {
     workload.finalizers().iter().any(|finalizer| finalizer == IN_USE_FINALIZER)
 }
 
-/// How many pods it holds quota for.
-pub fn pods_given(workload: &Workload) -> Option<i32> {
-    let given = workload.status.as_ref()?.admission.as_ref()?.pod_set_assignments.first()?.count;
-    given.into_iter().chain(workload.spec.pod_sets.first().map(|set| set.count)).min()
+pub fn holds_quota(workload: &Workload) -> bool {
+    workload.status.iter().any(|status| status.admission.is_some())
+}
+
+/// How many pods of a set it holds quota for.
+pub fn pods_given(workload: &Workload, set: &str) -> i32 {
+    let assignments = workload.status.iter().flat_map(|it| &it.admission).flat_map(|it| &it.pod_set_assignments);
+    let given = assignments.filter(|it| it.name == set).map(|it| it.count.unwrap_or(i32::MAX));
+    given.zip(workload.spec.pod_sets.iter().find(|it| it.name == set)).map(|(given, set)| given.min(set.count)).sum()
+}
+
+/// Why nothing may run on it, if so.
+pub fn objection(workload: &Workload) -> Option<&'static str> {
+    if workload.metadata.deletion_timestamp.is_some() || is(workload, FINISHED) {
+        Some("its Workload was deleted or marked finished")
+    } else if !holds_quota(workload) || !is(workload, ADMITTED) {
+        Some("its Workload is not admitted")
+    } else {
+        is(workload, EVICTED).then_some("its Workload was evicted")
+    }
+}
+
+pub fn finish(workload: &Workload, succeeded: bool) -> Option<Step> {
+    if is(workload, FINISHED) { is_held(workload).then_some(Step::LetGo) } else { Some(Step::Finish { succeeded }) }
 }
 
 pub fn next(job: Option<&Job>, workload: Option<&Workload>) -> Option<Step> {
-    let job = job.filter(|job| job.metadata.deletion_timestamp.is_none() && job::queue_name(job).is_some());
+    let job = job.filter(|job| job.metadata.deletion_timestamp.is_none() && job.queue_name().is_some());
     let (job, workload) = match (job, workload) {
         (Some(job), Some(workload)) => (job, workload),
         (None, workload) => return workload.map(|_| Step::Discard),
-        (Some(job), None) if outcome(job).is_some() => return None,
+        (Some(job), None) if job.outcome().is_some() || job.is_ignored() => return None,
         (Some(job), None) => {
-            return Some(if is_suspended(job) { Step::Submit } else { Step::Stop("it has no Workload") });
+            return Some(if job.is_suspended() { Step::Submit } else { Step::Stop("it has no Workload") });
         }
     };
-    if let Some(succeeded) = outcome(job) {
-        return if is(workload, FINISHED) {
-            is_held(workload).then_some(Step::LetGo)
-        } else {
-            Some(Step::Finish { succeeded })
-        };
+    if let Some(succeeded) = job.outcome() {
+        return finish(workload, succeeded);
     }
 
-    let status = workload.status.clone().unwrap_or_default();
-    let discarded = workload.metadata.deletion_timestamp.is_some() || is(workload, FINISHED);
     // One that has yet to start will be cut down to size, and an elastic one's further pods are gated.
     let is_bounded =
-        job::is_elastic(job) || is_suspended(job) && workload.spec.pod_sets.iter().any(|it| it.min_count.is_some());
-    let objection = match pods_given(workload).filter(|_| is(workload, ADMITTED)) {
-        _ if discarded => Some("its Workload was deleted or marked finished"),
-        None => Some("its Workload is not admitted"),
-        Some(_) if is(workload, EVICTED) => Some("its Workload was evicted"),
-        Some(pods) => (job::pods_left(job) > pods && !is_bounded).then_some("it has more pods than were admitted"),
-    };
+        job.is_elastic() || job.is_suspended() && workload.spec.pod_sets.iter().any(|it| it.min_count.is_some());
+    let is_excess = !is_bounded && job.sets().iter().any(|it| it.left > pods_given(workload, &it.name));
+    let objection = objection(workload).or(is_excess.then_some("it has more pods than were admitted"));
     // Nothing else stops a running job: not even a template that reads differently after an upgrade.
-    if !is_suspended(job) {
-        return objection.map(Step::Stop).or_else(|| while_running(job, workload, &status));
+    if !job.is_suspended() {
+        return objection.map(Step::Stop).or_else(|| while_running(job, workload));
     }
     if job.annotations().contains_key(STARTED_ANNOTATION) {
         return Some(Step::Restore);
     }
-    let has_moved = job::queue_name(job) != Some(&workload.spec.queue_name)
-        || job::max_seconds(job).is_ok_and(|it| it != workload.spec.maximum_execution_time_seconds);
-    let reserved_at = conditions::find(&status.conditions, QUOTA_RESERVED).and_then(|it| it.observed_generation);
+    let reserved_at =
+        workload.status.as_ref().and_then(|it| conditions::find(&it.conditions, QUOTA_RESERVED)?.observed_generation);
     let outdated = reserved_at < workload.annotations().get(RESUBMITTED_ANNOTATION).and_then(|it| it.parse().ok());
-    match status.admission {
-        _ if discarded => Some(Step::Discard),
+    let has_moved = has_moved(&job.metadata, workload);
+    match holds_quota(workload) {
+        _ if workload.metadata.deletion_timestamp.is_some() || is(workload, FINISHED) || job.sets.is_err() => {
+            Some(Step::Discard)
+        }
         // The API does not let those change while it holds quota.
-        Some(_) if has_moved => Some(Step::Discard),
+        true if has_moved || workload.spec.pod_sets.len() != job.sets().len() => Some(Step::Discard),
         // Before the release, or the old spec would be admitted again at once.
         _ if has_moved || !workload::has_pods_of(workload, job) => Some(Step::Resubmit),
-        Some(_) if outdated || is(workload, EVICTED) || is(workload, ADMITTED) && objection.is_some() => {
+        true if outdated || is(workload, EVICTED) || is(workload, ADMITTED) && objection.is_some() => {
             Some(Step::Release)
         }
-        Some(_) => objection.is_none().then_some(Step::Start),
-        None if is_relabelled(job, workload) => Some(Step::Relabel),
-        None => reclaim(job, workload, &status).or(dead_end(workload).map(|_| Step::Explain)),
+        true => objection.is_none().then_some(Step::Start),
+        false => while_waiting(&job.metadata, workload, &pods_ended(job, workload)),
     }
 }
 
-fn while_running(job: &Job, workload: &Workload, status: &WorkloadStatus) -> Option<Step> {
+pub fn has_moved(meta: &ObjectMeta, workload: &Workload) -> bool {
+    labels::queue_name(meta) != Some(&workload.spec.queue_name)
+        || labels::max_seconds(meta).is_ok_and(|it| it != workload.spec.maximum_execution_time_seconds)
+}
+
+pub fn while_waiting(meta: &ObjectMeta, workload: &Workload, ended: &[ReclaimablePods]) -> Option<Step> {
+    let relabel = is_relabelled(meta, workload).then_some(Step::Relabel);
+    relabel.or(reclaim(workload, ended)).or(dead_end(workload).map(|_| Step::Explain))
+}
+
+fn while_running(job: &Job, workload: &Workload) -> Option<Step> {
     // The pods that an elastic job has no quota for yet cannot be ready.
-    let given = pods_given(workload).filter(|_| job::is_elastic(job)).unwrap_or(i32::MAX);
-    let is_ready = job::has_pods_ready(job, job::pod_count(job).min(given));
+    let count = |set: &crate::kinds::Set| {
+        if job.is_elastic() { set.count.min(pods_given(workload, &set.name)) } else { set.count }
+    };
+    let is_ready = job.has_pods_ready(job.sets().iter().map(|set| i64::from(count(set))).sum());
+    let is_known = job.sets.is_ok();
+    while_admitted(
+        &job.metadata,
+        workload,
+        &pods_ended(job, workload),
+        if is_known { is_ready } else { is(workload, PODS_READY) },
+    )
+}
+
+pub fn while_admitted(
+    meta: &ObjectMeta,
+    workload: &Workload,
+    ended: &[ReclaimablePods],
+    is_ready: bool,
+) -> Option<Step> {
     // While it holds quota, it can only go from one WorkloadPriorityClass to another.
-    let may_relabel = job.labels().contains_key(job::PRIORITY_LABEL) && priority_class(workload).is_some();
+    let may_relabel = labels::label(meta, labels::PRIORITY_LABEL).is_some() && priority_class(workload).is_some();
     let ready = (is_ready != is(workload, PODS_READY)).then_some(Step::Ready(is_ready));
-    reclaim(job, workload, status).or(ready).or((may_relabel && is_relabelled(job, workload)).then_some(Step::Relabel))
+    reclaim(workload, ended).or(ready).or((may_relabel && is_relabelled(meta, workload)).then_some(Step::Relabel))
 }
 
 /// The Workload's pods that will not run again. Only those that have succeeded count: an elastic job's size is in its spec.
-pub fn pods_ended(job: &Job, workload: &Workload) -> i32 {
-    let is_ending = !job::is_elastic(job) && job::pods_left(job) < job::pod_count(job);
-    workload.spec.pod_sets.first().filter(|_| is_ending).map_or(0, |set| (set.count - job::pods_left(job)).max(0))
+pub fn pods_ended(job: &Job, workload: &Workload) -> Vec<ReclaimablePods> {
+    let ending = job.sets().iter().filter(|set| !job.is_elastic() && set.left < set.count);
+    let ended = ending.filter_map(|set| {
+        let count = workload.spec.pod_sets.iter().find(|it| it.name == set.name)?.count - set.left;
+        (count > 0).then(|| ReclaimablePods { name: set.name.clone(), count })
+    });
+    ended.collect()
 }
 
 /// Quota that was given back is not taken again without an admission.
-fn reclaim(job: &Job, workload: &Workload, status: &WorkloadStatus) -> Option<Step> {
-    let (ended, told) = (pods_ended(job, workload), status.reclaimable_pods.first().map_or(0, |it| it.count));
-    (ended > told || ended < told && status.admission.is_none()).then_some(Step::Reclaim(ended))
+fn reclaim(workload: &Workload, ended: &[ReclaimablePods]) -> Option<Step> {
+    let told = workload.status.as_ref().map_or(&[][..], |it| &it.reclaimable_pods);
+    let has_more = |one: &[ReclaimablePods], other: &[ReclaimablePods]| {
+        one.iter().any(|set| set.count > other.iter().find(|it| it.name == set.name).map_or(0, |it| it.count))
+    };
+    let is_due = if holds_quota(workload) {
+        has_more(ended, told) && !has_more(told, ended)
+    } else {
+        has_more(ended, told) || has_more(told, ended)
+    };
+    is_due.then_some(Step::Reclaim)
 }
 
 fn priority_class(workload: &Workload) -> Option<&String> {
     workload.spec.priority_class_ref.as_ref().filter(|it| it.group == GROUP).map(|it| &it.name)
 }
 
-fn is_relabelled(job: &Job, workload: &Workload) -> bool {
-    job.labels().get(job::PRIORITY_LABEL) != priority_class(workload)
-        || workload::passed_on(job.annotations()) != workload::passed_on(workload.annotations())
+fn is_relabelled(meta: &ObjectMeta, workload: &Workload) -> bool {
+    labels::label(meta, labels::PRIORITY_LABEL).filter(|it| !it.is_empty()) != priority_class(workload)
+        || labels::passed_on(meta) != labels::passed_on(&workload.metadata)
 }
 
 #[cfg(test)]
 mod tests {
-    use berth_planner::Key;
     use serde_json::{Value, from_value, json};
 
     use super::{Step::*, *};
-    use crate::jobs::JobId;
+    use crate::kinds::{ELASTIC, Kinds};
 
     /// The step for a suspended job of two pods and its fresh Workload, after merge patches to each.
     fn step(job_patches: &[Value], workload_patches: &[Value]) -> Option<Step> {
@@ -201,11 +238,15 @@ mod tests {
         let template = json!({ "spec": { "containers": [{ "name": "c" }] } });
         let mut job =
             json!({ "metadata": metadata, "spec": { "suspend": true, "parallelism": 2, "template": template } });
-        let id = JobId { key: Key::new("team", "j"), uid: "u".into() };
-        let mut workload = json!(workload::new(&id, &from_value(job.clone()).unwrap(), None));
+        let kinds = Kinds::load("", None).unwrap();
+        let read = |object| Job::new(&kinds, kinds.named("batch/job").unwrap(), object);
+        let mut workload = json!(workload::new(&read(from_value(job.clone()).unwrap()), None));
         job_patches.iter().for_each(|patch| json_patch::merge(&mut job, patch));
         workload_patches.iter().for_each(|patch| json_patch::merge(&mut workload, patch));
-        next(from_value::<Option<_>>(job).unwrap().as_ref(), from_value::<Option<_>>(workload).unwrap().as_ref())
+        next(
+            from_value::<Option<_>>(job).unwrap().map(read).as_ref(),
+            from_value::<Option<_>>(workload).unwrap().as_ref(),
+        )
     }
 
     fn with(conditions: &[&str]) -> Value {
@@ -277,7 +318,7 @@ mod tests {
             Some(Ready(true))
         );
         assert_eq!(step(&[running(), status(json!({ "ready": 1 }))], &[admitted(&[PODS_READY])]), Some(Ready(false)));
-        assert_eq!(step(&[running(), status(json!({ "succeeded": 2 }))], &[admitted(&[])]), Some(Reclaim(1)));
+        assert_eq!(step(&[running(), status(json!({ "succeeded": 2 }))], &[admitted(&[])]), Some(Reclaim));
     }
 
     #[test]
@@ -285,7 +326,7 @@ mod tests {
         let ready = [admitted(&[PODS_READY])];
         let many = json!({ "spec": { "completions": 999 }, "status": { "ready": 1, "succeeded": 50 } });
         assert_eq!(step(&[running(), many], &ready), None);
-        let elastic = json!({ "metadata": { "annotations": { job::ELASTIC: "true" } }, "status": { "ready": 2 } });
+        let elastic = json!({ "metadata": { "annotations": { ELASTIC: "true" } }, "status": { "ready": 2 } });
         assert_eq!(step(&[running(), elastic, spec("parallelism", 8)], &ready), None);
     }
 
@@ -293,7 +334,7 @@ mod tests {
     fn a_count_of_ended_pods_that_is_too_high_is_lowered_only_while_it_waits() {
         let told = json!({ "status": { "reclaimablePods": [{ "name": "main", "count": 3 }] } });
         let ending = json!({ "spec": { "completions": 4 }, "status": { "succeeded": 3 } });
-        assert_eq!(step(std::slice::from_ref(&ending), std::slice::from_ref(&told)), Some(Reclaim(1)));
+        assert_eq!(step(std::slice::from_ref(&ending), std::slice::from_ref(&told)), Some(Reclaim));
         assert_eq!(step(&[running(), ending], &[admitted(&[PODS_READY]), told]), None);
     }
 

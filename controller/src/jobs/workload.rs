@@ -1,21 +1,23 @@
-//! The Workload that stands for a Job.
-
-use std::collections::BTreeMap;
+//! The Workload that stands for a job.
 
 use berth_api::{
     kueue::{Opaque, PodSet, Workload, WorkloadSpec},
-    names::{
-        self, GATED_BY_ANNOTATION, IN_USE_FINALIZER, JOB_UID_LABEL, QUEUE_NAME_LABEL, REPLACES_ANNOTATION,
-        SUBMITTED_ANNOTATION,
-    },
+    names::{self, IN_USE_FINALIZER, JOB_UID_LABEL, REPLACES_ANNOTATION, SUBMITTED_ANNOTATION},
 };
 use berth_planner::Key;
-use k8s_openapi::{api::batch::v1::Job, jiff::Timestamp};
+use k8s_openapi::{
+    api::core::v1::PodTemplateSpec,
+    apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta},
+    jiff::Timestamp,
+};
 use kube::{Resource, ResourceExt, core::Selector};
 use serde_json::json;
 
-use super::{JobId, job};
-use crate::provisioning::PARAMETER_PREFIX;
+use super::{
+    JobId, gated,
+    labels::{self, OWNER_LABEL},
+};
+use crate::kinds::{self, ELASTIC, Gates, Job, Kinds};
 
 /// Unlike an owner reference, this outlasts a deletion that orphans the job's pods.
 const OWNER_ANNOTATION: &str = "kueue.x-k8s.io/job-owner-name";
@@ -23,24 +25,39 @@ const OWNER_ANNOTATION: &str = "kueue.x-k8s.io/job-owner-name";
 const ORIGIN_LABEL: &str = "kueue.x-k8s.io/multikueue-origin";
 /// A job's `spec.selector`, if it was set by hand. Its pods may have to be found after it has gone.
 const SELECTOR_ANNOTATION: &str = "berth.dev/pod-selector";
+const BATCH_JOB: &str = "batch/job";
 
 /// Fixed by the job, and by the Workload that this one grows from, so that a second cannot be created.
-pub fn name(job: &JobId, older: Option<&Workload>) -> String {
-    let seed = format!("{}{}", job.uid, older.and_then(ResourceExt::uid).unwrap_or_default());
-    names::shorten(&format!("job-{}-{}", job.key.name, names::short_hash(&seed, 5)), names::MAX_OBJECT_NAME)
+pub fn name(kind: &str, name: &str, uid: &str, older: Option<&Workload>) -> String {
+    let seed = format!("{uid}{}", older.and_then(ResourceExt::uid).unwrap_or_default());
+    names::shorten(&format!("{}-{name}-{}", kind.to_lowercase(), names::short_hash(&seed, 5)), names::MAX_OBJECT_NAME)
 }
 
-/// Also of one that Kueue made. Those of other kinds of job are left alone.
-pub fn owner(workload: &Workload) -> Option<JobId> {
-    let reference = workload.owner_references().iter().find(|it| it.api_version == "batch/v1" && it.kind == "Job");
-    // Kueue leaves no name in one whose job has gone. Any will do, as no job has that UID.
-    let is_orphan = workload.owner_references().is_empty()
-        && workload.name_any().starts_with("job-")
-        && !workload.labels().contains_key(ORIGIN_LABEL);
-    let lost =
-        || workload.annotations().get(OWNER_ANNOTATION).or(workload.metadata.name.as_ref()).filter(|_| is_orphan);
-    let name = reference.map(|it| &it.name).or_else(lost)?;
-    Some(JobId { key: Key::new(workload.namespace()?, name), uid: workload.labels().get(JOB_UID_LABEL)?.clone() })
+/// Also of one that Kueue made. Those of kinds that are not queued are left alone.
+pub fn owner(workload: &Workload, kinds: &Kinds) -> Option<JobId> {
+    let (namespace, own_name) = (workload.namespace()?, workload.name_any());
+    if labels::says_true(&workload.metadata, gated::IS_GROUP_ANNOTATION) {
+        return Some(gated::group_id(&namespace, &own_name));
+    }
+    let pod = kinds.named(gated::POD).into_iter().filter(|it| it.gates == Some(Gates::Own));
+    let mut all = kinds.queued().iter().filter(|it| it.suspend.is_some()).chain(pod);
+    let (kind, name) = match workload.owner_references() {
+        [] if workload.labels().contains_key(ORIGIN_LABEL) => return None,
+        // Kueue leaves no name in one whose job has gone. Any will do, as no job has that UID.
+        [] => (
+            all.find(|it| own_name.strip_prefix(&it.kind.to_lowercase()).is_some_and(|rest| rest.starts_with('-')))?,
+            workload.annotations().get(OWNER_ANNOTATION).unwrap_or(&own_name),
+        ),
+        owners => all.find_map(|kind| {
+            let owner = owners.iter().find(|it| it.kind == kind.kind && kinds::group(&it.api_version) == kind.group());
+            Some((kind, &owner?.name))
+        })?,
+    };
+    Some(JobId {
+        kind: kind.name.clone(),
+        key: Key::new(namespace, name),
+        uid: workload.labels().get(JOB_UID_LABEL)?.clone(),
+    })
 }
 
 /// The name of the Workload that it grows from.
@@ -49,62 +66,75 @@ pub fn older(workload: &Workload) -> Option<&str> {
 }
 
 pub fn pod_selector(job: &JobId, workload: &Workload) -> String {
-    let by_hand = workload.annotations().get(SELECTOR_ANNOTATION).cloned();
-    by_hand.unwrap_or_else(|| format!("batch.kubernetes.io/controller-uid={}", job.uid))
+    let key = if job.kind == BATCH_JOB { "batch.kubernetes.io/controller-uid" } else { OWNER_LABEL };
+    workload.annotations().get(SELECTOR_ANNOTATION).cloned().unwrap_or_else(|| format!("{key}={}", job.uid))
 }
 
-pub fn pod_sets(job: &Job) -> Vec<PodSet> {
-    let mut template = job::template(job);
+pub fn pod_set(name: &str, template: &PodTemplateSpec, count: i32) -> PodSet {
+    let mut template = template.clone();
     template
         .metadata
         .iter_mut()
         .flat_map(|it| &mut it.labels)
-        .for_each(|all| all.retain(|key, _| !job::is_own_label(key)));
-    let (template, count) = (Opaque(json!(template).as_object().cloned().unwrap_or_default()), job::pod_count(job));
-    let min_count = job::least_pods(job).ok().flatten().filter(|least| *least < count);
-    vec![PodSet { name: PodSet::default_name(), count, template, min_count, topology_request: None }]
+        .for_each(|all| all.retain(|key, _| !labels::is_own_label(key)));
+    let template = Opaque(json!(template).as_object().cloned().unwrap_or_default());
+    PodSet { name: name.into(), count, template, min_count: None, topology_request: None }
+}
+
+pub fn pod_sets(job: &Job) -> Vec<PodSet> {
+    let least = labels::least_pods(&job.metadata).ok().flatten().filter(|_| job.kind.is_batch_job());
+    let set = |it: &kinds::Set| PodSet {
+        min_count: least.filter(|least| *least < it.count),
+        ..pod_set(&it.name, &it.template, it.count)
+    };
+    job.sets().iter().map(set).collect()
 }
 
 /// Whether the job, as it is now, would ask for the same pods.
 pub fn has_pods_of(workload: &Workload, job: &Job) -> bool {
     let gist = |set: &PodSet| (set.count, set.min_count, set.pod_template().ok().and_then(|it| it.spec));
-    workload.spec.pod_sets.iter().map(gist).eq(pod_sets(job).iter().map(gist))
+    let (old, new) = (&workload.spec.pod_sets, pod_sets(job));
+    old.len() == new.len() && new.iter().all(|set| old.iter().any(|it| it.name == set.name && gist(it) == gist(set)))
 }
 
-/// Those of the job's that its Workload has too.
-pub fn passed_on(annotations: &BTreeMap<String, String>) -> BTreeMap<String, String> {
-    let passed = annotations.iter().filter(|(key, _)| *key == GATED_BY_ANNOTATION || key.starts_with(PARAMETER_PREFIX));
-    passed.map(|(key, value)| (key.clone(), value.clone())).collect()
-}
-
-/// Without its priority.
-pub fn new(id: &JobId, job: &Job, older: Option<&Workload>) -> Workload {
+/// With no owner, and without its priority. `meta` has the labels that say how it is queued.
+pub fn plain(name: &str, meta: &ObjectMeta, pod_sets: Vec<PodSet>) -> Workload {
     let spec = WorkloadSpec {
-        pod_sets: older.map_or_else(|| pod_sets(job), |it| resized(it, job::pod_count(job))),
-        queue_name: job.labels().get(QUEUE_NAME_LABEL).cloned().unwrap_or_default(),
+        pod_sets,
+        queue_name: labels::queue_name(meta).cloned().unwrap_or_default(),
         active: true,
-        maximum_execution_time_seconds: job::max_seconds(job).ok().flatten(),
+        maximum_execution_time_seconds: labels::max_seconds(meta).ok().flatten(),
         ..WorkloadSpec::default()
     };
-    let mut workload = Workload::new(&name(id, older), spec);
-    workload.labels_mut().insert(JOB_UID_LABEL.into(), id.uid.clone());
+    let mut workload = Workload::new(name, spec);
+    workload.metadata.namespace.clone_from(&meta.namespace);
+    workload.labels_mut().extend(meta.uid.clone().map(|uid| (JOB_UID_LABEL.into(), uid)));
     let annotations = workload.annotations_mut();
-    annotations.extend(passed_on(job.annotations()));
-    annotations.insert(OWNER_ANNOTATION.into(), id.key.name.clone());
+    annotations.extend(labels::passed_on(meta));
+    annotations.extend(meta.name.clone().map(|name| (OWNER_ANNOTATION.into(), name)));
     annotations.insert(SUBMITTED_ANNOTATION.into(), Timestamp::now().as_microsecond().to_string());
-    annotations.extend(job::is_elastic(job).then(|| (job::ELASTIC.into(), "true".into())));
-    annotations.extend(older.map(|it| (REPLACES_ANNOTATION.into(), format!("{}/{}", id.key.namespace, it.name_any()))));
-    let by_hand = job.spec.iter().filter(|spec| spec.manual_selector == Some(true));
-    let selector = by_hand.filter_map(|spec| Selector::try_from(spec.selector.clone()?).ok());
-    annotations.extend(selector.map(|selector| (SELECTOR_ANNOTATION.into(), selector.to_string())));
     workload.finalizers_mut().push(IN_USE_FINALIZER.into());
-    workload.owner_references_mut().extend(job.controller_owner_ref(&()));
     workload
 }
 
-/// A job that runs has its flavors in its template, so a Workload for more of its pods takes the earlier one's.
-pub fn resized(workload: &Workload, count: i32) -> Vec<PodSet> {
-    workload.spec.pod_sets.iter().map(|set| PodSet { count, ..set.clone() }).collect()
+pub fn new(job: &Job, older: Option<&Workload>) -> Workload {
+    let name = name(&job.kind.kind, &job.name_any(), &job.uid().unwrap_or_default(), older);
+    let mut workload = plain(&name, &job.metadata, older.map_or_else(|| pod_sets(job), |it| resized(it, job)));
+    let (annotations, spec) = (workload.annotations_mut(), &job.json["spec"]);
+    annotations.extend(job.is_elastic().then(|| (ELASTIC.into(), "true".into())));
+    let namespace = job.namespace().unwrap_or_default();
+    annotations.extend(older.map(|it| (REPLACES_ANNOTATION.into(), format!("{namespace}/{}", it.name_any()))));
+    let by_hand = (job.kind.is_batch_job() && spec["manualSelector"] == true).then(|| spec["selector"].clone());
+    let selector = by_hand.and_then(|it| Selector::try_from(serde_json::from_value::<LabelSelector>(it).ok()?).ok());
+    annotations.extend(selector.map(|selector| (SELECTOR_ANNOTATION.into(), selector.to_string())));
+    workload.owner_references_mut().extend(job.controller_owner_ref(&job.kind.resource()));
+    workload
+}
+
+/// A job that runs has its flavors in its templates, so a Workload for another number of its pods takes the earlier one's.
+pub fn resized(workload: &Workload, job: &Job) -> Vec<PodSet> {
+    let count = |set: &PodSet| job.sets().iter().find(|it| it.name == set.name).map_or(set.count, |it| it.count);
+    workload.spec.pod_sets.iter().map(|set| PodSet { count: count(set), ..set.clone() }).collect()
 }
 
 #[cfg(test)]
@@ -113,14 +143,13 @@ mod tests {
 
     #[test]
     fn an_orphan_of_kueues_is_tended_unless_it_is_of_another_kind_or_cluster() {
-        let uid_of = |name: &str, label: &str| {
+        let kinds = Kinds::load("", None).unwrap();
+        let kind_of = |name: &str, label: &str| {
             let metadata = json!({ "namespace": "n", "name": name, "labels": { JOB_UID_LABEL: "u", label: "" } });
-            owner(&serde_json::from_value(json!({ "metadata": metadata, "spec": { "podSets": [] } })).unwrap())
-                .map(|it| it.uid)
+            let workload = serde_json::from_value(json!({ "metadata": metadata, "spec": { "podSets": [] } })).unwrap();
+            owner(&workload, &kinds).map(|it| it.kind).unwrap_or_default()
         };
-        assert_eq!(
-            [uid_of("job-a-1", "x"), uid_of("jobset-a-1", "x"), uid_of("job-a-1", ORIGIN_LABEL)],
-            [Some("u".into()), None, None]
-        );
+        assert_eq!([kind_of("job-a-1", "x"), kind_of("jobset-a-1", "x")], [BATCH_JOB, "jobset.x-k8s.io/jobset"]);
+        assert_eq!([kind_of("spark-a-1", "x"), kind_of("job-a-1", ORIGIN_LABEL)], [""; 2]);
     }
 }

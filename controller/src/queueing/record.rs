@@ -11,7 +11,7 @@ use berth_api::{
     quantity::Quantity,
 };
 use berth_planner::{Decision, Demand, Holding, PodSet, Resources, State, Time, Version, Workload};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, OwnerReference};
 use kube::ResourceExt;
 
 use super::lifecycle::{BY_CHECK, BY_PODS_NOT_READY, ON_HOLD};
@@ -32,8 +32,7 @@ pub struct Record {
     /// Its finalizers without the controller's, if it has that and no job that would remove it.
     pub left_behind: Option<Vec<String>>,
     pub job_uid: Option<String>,
-    /// The name of its owner, if that is a batch Job.
-    pub job: Option<String>,
+    pub job: Option<Box<OwnerReference>>,
     pub queue: String,
     pub active: bool,
     pub priority: i32,
@@ -64,9 +63,10 @@ impl Record {
         let (job_uid, finalizers, spec) =
             (object.labels().get(JOB_UID_LABEL).cloned(), object.finalizers(), &object.spec);
         let is_left = job_uid.is_none()
+            && annotation("kueue.x-k8s.io/is-group-workload").is_none()
             && object.owner_references().is_empty()
             && finalizers.iter().any(|it| it == IN_USE_FINALIZER);
-        let job = object.owner_references().iter().find(|it| it.api_version == "batch/v1" && it.kind == "Job");
+        let job = object.owner_references().iter().find(|it| it.controller == Some(true));
         Self {
             version: object.resource_version().unwrap_or_default(),
             uid: object.uid().unwrap_or_default(),
@@ -76,7 +76,7 @@ impl Record {
             deleted: object.metadata.deletion_timestamp.is_some(),
             left_behind: is_left.then(|| finalizers.iter().filter(|it| *it != IN_USE_FINALIZER).cloned().collect()),
             job_uid,
-            job: job.map(|it| it.name.clone()),
+            job: job.cloned().map(Into::into),
             queue: spec.queue_name.clone(),
             active: spec.active,
             priority: spec.priority.unwrap_or(0),

@@ -84,6 +84,8 @@ pub enum Change {
     /// All of its status that is the controller's.
     Apply(Value),
     Delete,
+    /// Of a job of this kind.
+    DeleteJob(ApiResource),
 }
 
 /// An Event.
@@ -141,7 +143,8 @@ impl Writer {
     }
 
     async fn write(&self, target: Target, Write { uid, version, change, .. }: Write) -> Result<Next> {
-        let (resource, Key { namespace, name }) = (target.resource(), &target.key);
+        let resource = if let Change::DeleteJob(kind) = &change { kind.clone() } else { target.resource() };
+        let Key { namespace, name } = &target.key;
         let namespace = Some(namespace.as_str()).filter(|it| !it.is_empty());
         let request = Request::new(<DynamicObject as kube::Resource>::url_path(&resource, namespace));
         let (merge, metadata) = (PatchParams::apply(MANAGER), json!({ "name": name, "resourceVersion": version }));
@@ -160,7 +163,7 @@ impl Writer {
                 let object = json!({ "apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata, "status": status });
                 request.patch_subresource("status", name, &merge.force(), &Patch::Apply(object))
             }
-            Change::Delete => {
+            Change::Delete | Change::DeleteJob(_) => {
                 let preconditions = Some(Preconditions { uid: Some(uid.clone()), resource_version: None });
                 request.delete(name, &DeleteParams { preconditions, ..DeleteParams::background() })
             }

@@ -7,7 +7,7 @@ use berth_api::kueue::{
 use kube::ResourceExt;
 
 use super::{Check, labels, require};
-use crate::{digest::Sets, jobs::ELASTIC};
+use crate::{digest::Sets, kinds::ELASTIC};
 
 const HOLDS: &str = "while the workload holds quota";
 

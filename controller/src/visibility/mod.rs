@@ -90,9 +90,7 @@ async fn pending(
 }
 
 fn item(Waiting { key, local_queue, priority, created, job, positions }: Waiting) -> Value {
-    let owners = Vec::from_iter(
-        job.map(|(name, uid)| json!({ "apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid })),
-    );
+    let owners = Vec::from_iter(job);
     json!({
         "metadata": { "name": key.name, "namespace": key.namespace, "creationTimestamp": clock::stamp(created), "ownerReferences": owners },
         "priority": priority,

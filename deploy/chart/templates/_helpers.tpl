@@ -38,3 +38,32 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote $namespace }}}
 {{- end }}
+
+{{/* The text of the queue's Configuration. */}}
+{{- define "berth.config" -}}
+{{- $config := .Values.queue.config | default dict }}
+{{- kindIs "string" $config | ternary $config (toYaml $config) }}
+{{- end }}
+
+{{/* In JSON: each kind by its name, with its API group and version, and whether it is queued. */}}
+{{- define "berth.kinds" -}}
+{{- $frameworks := include "berth.config" . | fromYaml | dig "integrations" dict | default dict | dig "frameworks" nil }}
+{{- $all := dict }}
+{{- range $name, $kind := merge (deepCopy .Values.queue.kinds) (.Files.Get "files/kinds.yaml" | fromYaml) }}
+{{- $queued := or (hasKey $.Values.queue.kinds $name) (kindIs "invalid" $frameworks) (has $name (default list $frameworks)) }}
+{{- $group := dir $kind.apiVersion | trimPrefix "." }}
+{{- $_ := set $all $name (dict "group" $group "version" (base $kind.apiVersion) "kind" $kind.kind "plural" $kind.plural "queued" $queued) }}
+{{- end }}
+{{- toJson $all }}
+{{- end }}
+
+{{/* The security context of the controller's containers. */}}
+{{- define "berth.unprivileged" -}}
+runAsNonRoot: true
+runAsUser: 65532
+runAsGroup: 65532
+readOnlyRootFilesystem: true
+allowPrivilegeEscalation: false
+capabilities: {drop: [ALL]}
+seccompProfile: {type: RuntimeDefault}
+{{- end }}

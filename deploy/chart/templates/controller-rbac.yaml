@@ -4,10 +4,19 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: berth-controller}
 rules:
-  - {apiGroups: [""], resources: [namespaces, limitranges], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [limitranges], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces, nodes], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [clustertrainingruntimes, trainingruntimes], verbs: [get]}
+  - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list, watch]}
+  {{- range omit (include "berth.kinds" . | fromJson) "pod" }}
+  {{- $verbs := and .queued (ne .group "apps") | ternary "get, list, watch, patch, delete" "get, list, watch" }}
+  - {apiGroups: [{{ quote .group }}], resources: [{{ quote .plural }}], verbs: [{{ $verbs }}]}
+  {{- end }}
   - {apiGroups: [""], resources: [podtemplates], verbs: [create, patch]}
-  - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [batch], resources: [jobs/status], verbs: [patch]}
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [get, list]}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}

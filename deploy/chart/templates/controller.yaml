@@ -1,11 +1,12 @@
 {{- $controller := .Values.controller }}
-{{- $config := .Values.queue.config | default dict }}
-{{- $config = kindIs "string" $config | ternary $config (toYaml $config) }}
+{{- $config := include "berth.config" . }}
+{{- $kinds := toYaml .Values.queue.kinds }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: berth-controller, namespace: {{ quote .Release.Namespace }}}
 data:
   config.yaml: {{ toJson $config }}
+  kinds.yaml: {{ toJson $kinds }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -20,7 +21,7 @@ spec:
   template:
     metadata:
       labels: {{- include "berth.labels" "controller" | nindent 8 }}
-      annotations: {berth.dev/config: {{ sha256sum $config | quote }}}
+      annotations: {berth.dev/config: {{ print $config $kinds | sha256sum | quote }}}
     spec:
       serviceAccountName: berth-controller
       priorityClassName: system-cluster-critical
@@ -41,6 +42,7 @@ spec:
             - --namespace={{ .Release.Namespace }}
             - --certificate-lifetime-seconds={{ int64 $controller.certificateLifetimeSeconds }}
             - --config=/etc/berth/config.yaml
+            - --kinds=/etc/berth/kinds.yaml
             - --metrics-address=0.0.0.0:8080
             {{- if not .Values.queue.enabled }}
             - --no-queue
@@ -52,14 +54,7 @@ spec:
             - {name: visibility, containerPort: 8082}
             - {name: webhook, containerPort: 9443}
             - {name: health, containerPort: 8081}
-          securityContext:
-            runAsNonRoot: true
-            runAsUser: 65532
-            runAsGroup: 65532
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-            seccompProfile: {type: RuntimeDefault}
+          securityContext: {{- include "berth.unprivileged" . | nindent 12 }}
           readinessProbe:
             httpGet: {port: health, path: /readyz}
             periodSeconds: 2

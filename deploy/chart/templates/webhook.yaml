@@ -17,29 +17,7 @@ kind: MutatingWebhookConfiguration
 metadata: {name: berth-webhook}
 webhooks:
 {{- if .Values.queue.enabled }}
-  - name: jobs.berth.dev
-    admissionReviewVersions: [v1]
-    sideEffects: None
-    # While Berth is down, a queued job is refused rather than let past its quota. No other job comes here.
-    failurePolicy: Fail
-    clientConfig:
-      service: {name: berth-webhook, namespace: {{ quote .Release.Namespace }}, path: /mutate-batch-v1-job}
-    rules:
-      - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [CREATE, UPDATE]}
-    objectSelector:
-      matchExpressions:
-        - {key: kueue.x-k8s.io/queue-name, operator: Exists}
-    matchConditions:
-      - name: not-the-controller
-        expression: request.userInfo.username != "system:serviceaccount:{{ .Release.Namespace }}:berth-controller"
-      # So that finalizers can be removed, and jobs deleted, while Berth is down.
-      - name: concerns-quota
-        expression: >-
-          oldObject == null
-          || object.spec != oldObject.spec
-          || ["kueue.x-k8s.io/queue-name", "kueue.x-k8s.io/max-exec-time-seconds"].exists(key,
-            object.metadata.?labels[?key] != oldObject.metadata.?labels[?key])
-          || object.metadata.?annotations[?"kueue.x-k8s.io/elastic-job"] != oldObject.metadata.?annotations[?"kueue.x-k8s.io/elastic-job"]
+{{- include "berth.jobWebhooks" . | nindent 2 }}
   - name: queues.berth.dev
     admissionReviewVersions: [v1]
     sideEffects: None

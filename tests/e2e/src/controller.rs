@@ -23,6 +23,15 @@ fn with_no_controller_only_queued_jobs_are_refused() {
     stage.apply(&[plain]);
     stage.await_job("plain");
     assert_eq!(stage.pods_of("before"), [pod]);
+    let pod = |namespace: &str, labels| {
+        let arguments = format!("run pod --image=localhost/toolbox:dev --dry-run=server --labels={labels}");
+        stage.within(namespace).try_kubectl(&arguments)
+    };
+    assert_refused(pod(&stage.namespace, "kueue.x-k8s.io/queue-name=lq"), "gates.berth.dev");
+    pod("kube-system", "kueue.x-k8s.io/queue-name=lq").unwrap();
+    pod(&stage.namespace, "a=b").unwrap();
+    stage.kubectl(&format!("label namespace/{} berth.dev/default-queue=true", stage.namespace));
+    assert_refused(pod(&stage.namespace, "a=b"), "unlabelled.berth.dev");
     stage.kubectl("delete job/before --cascade=foreground");
 }
 
@@ -48,7 +57,7 @@ fn the_certificate_is_renewed_without_a_failed_call() {
     let host = "berth-webhook.berth-system.svc";
     let call = format!(
         "curl -sS -o /dev/null -w '%{{http_code}}' --noproxy '*' --cacert <(echo {trusted} | base64 -d) \
-         --resolve {host}:443:{service} -H 'content-type: application/json' -d '[' https://{host}/mutate-batch-v1-job"
+         --resolve {host}:443:{service} -H 'content-type: application/json' -d '[' https://{host}/mutate-job"
     );
     assert_eq!(stage.on_node(CPU_NODE, &call), "422");
 }

@@ -1,85 +1,261 @@
-//! The steps that change the job or its pods.
+//! The steps of a job that can be suspended.
 
-use super::*;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use berth_api::{
+    events::Severity,
+    kueue::{
+        Workload,
+        conditions::{self, EVICTED},
+    },
+    names::{IN_USE_FINALIZER, JOB_UID_LABEL},
+};
+use k8s_openapi::api::core::v1::{ObjectReference, Pod, PodTemplateSpec};
+use kube::{
+    Api, Resource, ResourceExt,
+    api::{DynamicObject, ListParams, Patch, PatchParams},
+};
+use serde_json::{Value, json};
+
+use super::{Arrivals, POD_POLL, Performer};
+use crate::{
+    jobs::{
+        JobId, gated,
+        labels::{self, COMPLETIONS_ANNOTATION, OWNER_LABEL, POD_SET_LABEL, PREBUILT_LABEL},
+        slices,
+        step::{self, STARTED_ANNOTATION, Step},
+        workload,
+    },
+    kinds::{ELASTIC, Job, Kind},
+    patch::difference,
+    work_queue::Next,
+};
+
+fn about(job: &Job) -> ObjectReference {
+    job.object_ref(&job.kind.resource())
+}
 
 impl Performer {
-    pub(super) async fn start(&self, job: &Job, workload: &Workload) -> Result<()> {
-        let status = workload.status.as_ref().context("no status")?;
-        let (admission, mut template) = (status.admission.as_ref().context("no admission")?, job::template(job));
-        flavors::steer(&self.client, &mut template, admission.pod_set_assignments.first()).await?;
-        status
-            .admission_checks
-            .iter()
-            .flat_map(|check| &check.pod_set_updates)
-            .for_each(|it| flavors::update(&mut template, it));
+    pub(super) async fn advance_job(&self, id: &JobId, kind: &Arc<Kind>, arrivals: Arrivals<'_>) -> Result<Next> {
+        let (job, all) = self.read(id, kind).await?;
+        let Some((step, workload, has_pods)) = slices::next(job.as_ref(), &all) else { return Ok(Next::Done) };
+        if (step == Step::Submit) == arrivals.is_some() {
+            arrivals.into_iter().for_each(|it| it.push(id.clone(), ()));
+            return Ok(Next::Done);
+        }
+        if let Some(workload) = workload.filter(|_| has_pods && step.awaits_pods(job.as_ref())) {
+            let is_stopping = job.as_ref().is_some_and(|job| job.is_suspended() && job.is_active());
+            // An AppWrapper is active from its admission, before it has started.
+            if is_stopping && step != Step::Start || !self.pods(id, workload).await?.is_empty() {
+                return Ok(Next::After(POD_POLL));
+            }
+        }
+        let result = match (&job, workload) {
+            (Some(job), None) if !self.is_queued(&job.metadata).await? => Ok(()),
+            (Some(job), _) => self.take(id, job, workload, step).await,
+            (None, Some(workload)) => self.tend(None, workload, step, &[]).await,
+            (None, None) => Ok(()),
+        };
+        self.reported(job.as_ref().map(about), result.map(|()| Next::Done)).await
+    }
+
+    async fn take(&self, id: &JobId, job: &Job, workload: Option<&Workload>, step: Step) -> Result<()> {
+        match (step, workload) {
+            (Step::Stop(why), _) => self.stop(job, workload, why).await,
+            (Step::Submit | Step::Grow, older) => {
+                job.sets.as_ref().map_err(|why| anyhow!("{why}"))?;
+                match labels::label(&job.metadata, PREBUILT_LABEL).filter(|_| older.is_none()) {
+                    Some(name) => self.take_over(job, name).await,
+                    None => {
+                        self.create(about(job), &job.metadata, job.priority_class(), workload::new(job, older)).await
+                    }
+                }
+            }
+            (_, None) => Ok(()),
+            (Step::Start, Some(workload)) => self.start(job, workload).await,
+            (Step::Restore, Some(workload)) => self.restore(job, workload).await,
+            (Step::Ungate, Some(workload)) => self.ungate(id, workload).await,
+            (Step::Resubmit, Some(it)) => self.resubmit(about(job), it, workload::new(job, None).spec).await,
+            (Step::Relabel, Some(it)) => self.relabel(about(job), &job.metadata, job.priority_class(), it).await,
+            (Step::Resize, Some(it)) => self.resize(about(job), it, workload::resized(it, job)).await,
+            (_, Some(workload)) => self.tend(Some(about(job)), workload, step, &step::pods_ended(job, workload)).await,
+        }
+    }
+
+    /// The watch may not have shown a Workload yet, but then its name follows from what it has shown.
+    async fn read(&self, id: &JobId, kind: &Arc<Kind>) -> Result<(Option<Job>, Vec<Workload>)> {
+        let object = self.jobs(kind, &id.key.namespace).get_opt(&id.key.name).await?;
+        let mut job = match object.filter(|it| it.uid().as_ref() == Some(&id.uid)) {
+            Some(object) => Some(Job::new(&self.config.kinds, kind, object).complete(&self.client).await?),
+            None => None,
+        };
+        let name = |older| workload::name(&kind.kind, &id.key.name, &id.uid, older);
+        let prebuilt = job.as_ref().and_then(|job| labels::label(&job.metadata, PREBUILT_LABEL));
+        let mut names =
+            self.index().names(id).unwrap_or_else(|| [prebuilt.cloned().unwrap_or_else(|| name(None))].into());
+        let (mut all, is_elastic) = (Vec::<Workload>::new(), job.as_ref().is_some_and(Job::is_elastic));
+        while let Some(next) = names.pop_first() {
+            let is_new = all.iter().all(|it| it.name_any() != next);
+            let found = if is_new { self.api::<Workload>(&id.key.namespace).get_opt(&next).await? } else { None };
+            let found = found.filter(|it| it.labels().get(JOB_UID_LABEL) == Some(&id.uid));
+            names.extend(
+                found
+                    .iter()
+                    .filter(|_| is_elastic)
+                    .map(|it| workload::name(&kind.kind, &id.key.name, &id.uid, Some(it))),
+            );
+            all.extend(found);
+        }
+        if let Some((job, workload)) = job.as_mut().filter(|it| it.has_runtime()).zip(all.first()) {
+            job.keep(&workload.spec.pod_sets);
+        }
+        Ok((job, all))
+    }
+
+    async fn take_over(&self, job: &Job, name: &str) -> Result<()> {
+        let found = self.api::<Workload>(&job.namespace().unwrap_or_default()).get_opt(name).await?;
+        let workload =
+            found.with_context(|| format!("the label {PREBUILT_LABEL}: Workload {name} does not exist; create it"))?;
+        ensure!(
+            workload.owner_references().is_empty(),
+            "the label {PREBUILT_LABEL}: Workload {name} has an owner; name another"
+        );
+        let others = workload.finalizers().iter().map(String::as_str).filter(|it| *it != IN_USE_FINALIZER);
+        let metadata = json!({
+            "labels": { JOB_UID_LABEL: job.uid() },
+            "ownerReferences": [job.controller_owner_ref(&job.kind.resource())],
+            "finalizers": Vec::from_iter(others.chain([IN_USE_FINALIZER])),
+        });
+        self.patch(&workload, json!({ "metadata": metadata })).await
+    }
+
+    async fn start(&self, job: &Job, workload: &Workload) -> Result<()> {
+        let mut templates = Vec::new();
+        for set in job.sets() {
+            let mut template = self.steered(set.template.clone(), workload, &set.name).await?;
+            let labels = template.metadata.get_or_insert_default().labels.get_or_insert_default();
+            labels.extend(job.uid().filter(|_| !job.kind.is_batch_job()).map(|uid| (OWNER_LABEL.into(), uid)));
+            templates.push(template);
+        }
         // Fewer pods than were asked for are given where some have ended for good, too.
-        let given = step::pods_given(workload).filter(|given| *given < job::pods_left(job) && !job::is_elastic(job));
-        self.steer(job, template, given, true).await.context("starting the job")?;
-        self.tell(job, Severity::Normal, "Started", &format!("Admitted by ClusterQueue {}", admission.cluster_queue))
-            .await;
+        let given = job.sets().first().map(|set| (step::pods_given(workload, &set.name), set.left));
+        let given = given.filter(|(given, left)| given < left && !job.is_elastic()).map(|it| it.0);
+        self.steer(job, &templates, given, true).await.context("starting the job")?;
+        self.tell_start(about(job), workload).await;
         Ok(())
     }
 
     /// It is marked as started, in case Kueue started it.
-    pub(super) async fn stop(&self, job: &Job, workload: Option<&Workload>, why: &str) -> Result<()> {
-        let metadata = workload.map_or(json!({}), |_| json!({ "annotations": { STARTED_ANNOTATION: "true" } }));
-        self.patch(job, json!({ "metadata": metadata, "spec": { "suspend": true } }))
-            .await
-            .context("suspending the job")?;
+    async fn stop(&self, job: &Job, workload: Option<&Workload>, why: &str) -> Result<()> {
+        let mut patch =
+            workload.map_or(json!({}), |_| json!({ "metadata": { "annotations": { STARTED_ANNOTATION: "true" } } }));
+        job.kind.suspend.iter().for_each(|path| path.set(&mut patch, true.into()));
+        patch["metadata"]["resourceVersion"] = json!(job.resource_version());
+        let (api, name) = (self.jobs(&job.kind, &job.namespace().unwrap_or_default()), job.name_any());
+        let stored =
+            api.patch(&name, &PatchParams::default(), &Patch::Merge(patch)).await.context("suspending the job")?;
+        if let Some(path) = &job.kind.suspend {
+            let fix = "upgrade its operator, or correct the kind's description";
+            ensure!(path.get(&stored.data) == true, "it cannot be held, as its CRD has no field {path}; {fix}");
+        }
         let eviction = workload.and_then(|it| conditions::if_true(&it.status.as_ref()?.conditions, EVICTED));
         let cause = eviction.map(|it| format!(": {}", it.message)).unwrap_or_default();
-        self.tell(job, Severity::Normal, "Stopped", &format!("Suspended because {why}{cause}")).await;
+        self.recorder.tell(about(job), Severity::Normal, "Stopped", &format!("Suspended because {why}{cause}")).await;
         Ok(())
     }
 
-    pub(super) async fn restore(&self, job: &Job, workload: &Workload) -> Result<()> {
-        let set = workload.spec.pod_sets.first();
-        let submitted = set.and_then(|set| set.pod_template().ok()).unwrap_or_else(|| job::template(job));
-        let pods = set.filter(|set| set.min_count.is_some() && job::pod_count(job) < set.count).map(|set| set.count);
-        self.steer(job, submitted, pods, false).await.context("restoring the job's template")
-    }
-
-    /// Gives a suspended job what may change of `template`, and perhaps another number of pods. It starts, or not.
-    async fn steer(&self, job: &Job, template: PodTemplateSpec, pods: Option<i32>, start: bool) -> Result<()> {
-        // Kubernetes lets these change only in a job that has not started.
-        let mut job = job.clone();
-        if job.status.as_ref().is_some_and(|status| status.start_time.is_some()) {
-            job = self.patch_status(&job, json!({ "startTime": null })).await?;
-        }
-        let parts = |it: PodTemplateSpec| {
-            let (meta, pod) = (it.metadata.unwrap_or_default(), it.spec.unwrap_or_default());
-            let mut maps = [meta.labels, meta.annotations, pod.node_selector].map(Option::unwrap_or_default);
-            maps[0].retain(|key, _| !job::is_own_label(key));
-            (maps, pod.tolerations)
-        };
-        let ((old, _), (new, tolerations)) = (parts(job::template(&job)), parts(template));
-        let [labels, annotations, selector] = [0, 1, 2].map(|index| replacing(&old[index], &new[index]));
-        let template = json!({
-            "metadata": { "labels": labels, "annotations": annotations },
-            "spec": { "nodeSelector": selector, "tolerations": tolerations },
+    async fn restore(&self, job: &Job, workload: &Workload) -> Result<()> {
+        self.restore_children(job, workload).await.context("restoring its Jobs' templates")?;
+        let submitted = |name: &String| workload.spec.pod_sets.iter().find(|it| it.name == *name);
+        let templates = job.sets().iter().map(|set| {
+            let mut template =
+                submitted(&set.name).and_then(|it| it.pod_template().ok()).unwrap_or_else(|| set.template.clone());
+            let own = set
+                .template
+                .metadata
+                .iter()
+                .flat_map(|it| &it.labels)
+                .flatten()
+                .filter(|it| labels::is_own_label(it.0));
+            template
+                .metadata
+                .get_or_insert_default()
+                .labels
+                .get_or_insert_default()
+                .extend(own.map(|(key, it)| (key.clone(), it.clone())));
+            template
         });
-        let mut spec = json!({ "suspend": !start, "template": template });
-        let with_completions = job.annotations().get(job::COMPLETIONS_ANNOTATION).is_some_and(|it| it == "true");
-        for field in
-            ["parallelism"].into_iter().chain(with_completions.then_some("completions")).filter(|_| pods.is_some())
-        {
-            spec[field] = json!(pods);
-        }
-        let metadata = json!({ "annotations": { STARTED_ANNOTATION: start.then_some("true") } });
-        self.patch(&job, json!({ "metadata": metadata, "spec": spec })).await
+        let cut = job
+            .sets()
+            .first()
+            .and_then(|set| submitted(&set.name).filter(|it| it.min_count.is_some() && set.count < it.count));
+        self.steer(job, &Vec::from_iter(templates), cut.map(|it| it.count), false)
+            .await
+            .context("restoring the job's template")
     }
 
-    pub(super) async fn ungate(&self, id: &JobId, workload: &Workload, most: i32) -> Result<()> {
-        let is_gated =
-            |pod: &Pod| pod.spec.iter().flat_map(|it| &it.scheduling_gates).flatten().any(|it| it.name == job::ELASTIC);
-        let (mut gated, free): (Vec<_>, Vec<_>) = self.pods(id, workload).await?.into_iter().partition(is_gated);
-        gated.retain(|pod| pod.metadata.deletion_timestamp.is_none());
-        gated.sort_by_key(ResourceExt::creation_timestamp);
+    /// Gives a suspended job what may change of its templates, and perhaps another number of pods. It starts, or not.
+    async fn steer(&self, job: &Job, templates: &[PodTemplateSpec], pods: Option<i32>, start: bool) -> Result<()> {
+        let (mut new, mut version) = (job.steered(templates, start), job.resource_version());
+        if job.kind.is_batch_job() {
+            let with_completions = labels::says_true(&job.metadata, COMPLETIONS_ANNOTATION);
+            let fields = ["parallelism"].into_iter().chain(with_completions.then_some("completions"));
+            fields.filter(|_| pods.is_some()).for_each(|field| new["spec"][field] = json!(pods));
+            if !job.json["status"]["startTime"].is_null() {
+                version = self.unstart(&job.metadata).await?;
+            }
+        }
+        // Some kinds, too, let a template change only in a write that leaves them suspended.
+        if start && job.has_runtime() {
+            version = self.patch_job(job, version, difference(&job.json, new.clone())).await?;
+        }
+        job.kind.suspend.iter().for_each(|path| path.set(&mut new, (!start).into()));
+        let second = job.kind.also_resumes.iter().filter(|path| start && path.get(&job.json) == true);
+        second.for_each(|path| path.set(&mut new, false.into()));
+        let mut patch = difference(&job.json, new);
+        patch["metadata"]["annotations"][STARTED_ANNOTATION] = json!(start.then_some("true"));
+        self.patch_job(job, version, patch).await.map(drop)
+    }
+
+    async fn ungate(&self, id: &JobId, workload: &Workload) -> Result<()> {
+        let pods = self.pods(id, workload).await?;
         let patch =
-            Patch::Strategic(json!({ "spec": { "schedulingGates": [{ "name": job::ELASTIC, "$patch": "delete" }] } }));
-        for pod in gated.iter().take(usize::try_from(most).unwrap_or(0).saturating_sub(free.len())) {
-            self.api::<Pod>(&id.key.namespace).patch_metadata(&pod.name_any(), &PatchParams::default(), &patch).await?;
+            Patch::Strategic(json!({ "spec": { "schedulingGates": [{ "name": ELASTIC, "$patch": "delete" }] } }));
+        for set in &workload.spec.pod_sets {
+            let own = pods.iter().filter(|pod| pod.labels().get(POD_SET_LABEL).is_none_or(|it| *it == set.name));
+            let (mut gated, free): (Vec<_>, Vec<_>) = own.partition(|pod| gated::has_gate(pod, ELASTIC));
+            gated.retain(|pod| pod.metadata.deletion_timestamp.is_none());
+            gated.sort_by_key(|pod| pod.creation_timestamp());
+            let given = usize::try_from(step::pods_given(workload, &set.name)).unwrap_or(0);
+            for pod in gated.iter().take(given.saturating_sub(free.len())) {
+                self.api::<Pod>(&id.key.namespace)
+                    .patch_metadata(&pod.name_any(), &PatchParams::default(), &patch)
+                    .await?;
+            }
         }
         Ok(())
+    }
+
+    /// Those that may still take up room.
+    async fn pods(&self, id: &JobId, workload: &Workload) -> Result<Vec<Pod>> {
+        let selector = workload::pod_selector(id, workload);
+        let unfinished = ListParams::default().labels(&selector).fields("status.phase!=Succeeded,status.phase!=Failed");
+        let mut pods = self.api::<Pod>(&id.key.namespace).list(&unfinished).await?.items;
+        // A selector that was set by hand may be another job's too.
+        let is_own = |pod: &Pod| pod.owner_references().iter().all(|it| it.kind != "Job" || it.uid == id.uid);
+        pods.retain(|pod| gated::is_alive(pod) && (selector.starts_with(OWNER_LABEL) || is_own(pod)));
+        Ok(pods)
+    }
+
+    pub(super) fn jobs(&self, kind: &Kind, namespace: &str) -> Api<DynamicObject> {
+        Api::namespaced_with(self.client.clone(), namespace, &kind.resource())
+    }
+
+    /// Returns its new version.
+    async fn patch_job(&self, job: &Job, version: Option<String>, mut patch: Value) -> Result<Option<String>> {
+        patch["metadata"]["resourceVersion"] = json!(version);
+        let api = self.jobs(&job.kind, &job.namespace().unwrap_or_default());
+        Ok(api.patch_metadata(&job.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?.resource_version())
     }
 }

@@ -1,39 +1,139 @@
-//! The steps that change a Workload.
+//! The steps that change a Workload, whatever it stands for.
 
-use super::*;
+use anyhow::{Context, Result};
+use berth_api::{
+    events::Severity,
+    kueue::{
+        GROUP, PodSet, PriorityClassRef, ReclaimablePods, Timestamp, Workload, WorkloadPriorityClass, WorkloadSpec,
+        conditions::{
+            self, ADMITTED, EVICTED, Editor, FINISHED, PODS_READY, PREEMPTED, QUOTA_RESERVED, REQUEUED,
+            WAIT_FOR_RECOVERY, WAIT_FOR_START,
+        },
+    },
+    names::{IN_USE_FINALIZER, MAX_LABEL_VALUE},
+};
+use k8s_openapi::{
+    api::{
+        core::v1::{ObjectReference, PodTemplateSpec},
+        scheduling::v1::PriorityClass,
+    },
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use kube::{
+    Api, ResourceExt,
+    api::{DeleteParams, ListParams, Patch, PatchParams, PostParams},
+};
+use serde_json::json;
 
+use super::Performer;
+use crate::{
+    clock, flavors,
+    jobs::{
+        labels::{self, POD_SET_LABEL, PRIORITY_LABEL},
+        step::{self, RESUBMITTED_ANNOTATION, Step},
+    },
+    patch::difference,
+};
+
+#[derive(Debug, thiserror::Error)]
+#[error("the label {PRIORITY_LABEL}: WorkloadPriorityClass {0} does not exist; create it")]
+pub struct NoPriorityClass(String);
+
+/// `about` is where the job's Events go, `meta` has its labels, and `class` is its pods' PriorityClass.
 impl Performer {
-    pub(super) async fn create(&self, id: &JobId, job: &Job, older: Option<&Workload>) -> Result<()> {
-        let mut workload = workload::new(id, job, older);
-        (workload.spec.priority_class_ref, workload.spec.priority) = self.priority(job).await?.unzip();
-        self.api(&id.key.namespace).create(&PostParams::default(), &workload).await.context("creating the Workload")?;
-        self.tell(job, Severity::Normal, "CreatedWorkload", &format!("Queued as Workload {}", workload.name_any()))
-            .await;
+    pub(super) async fn create(
+        &self,
+        about: ObjectReference,
+        meta: &ObjectMeta,
+        class: Option<&str>,
+        mut workload: Workload,
+    ) -> Result<()> {
+        (workload.spec.priority_class_ref, workload.spec.priority) = self.priority(meta, class).await?.unzip();
+        let api = self.api(&workload.namespace().unwrap_or_default());
+        api.create(&PostParams::default(), &workload).await.context("creating the Workload")?;
+        let note = format!("Queued as Workload {}", workload.name_any());
+        self.recorder.tell(about, Severity::Normal, "CreatedWorkload", &note).await;
         Ok(())
     }
 
-    pub(super) async fn relabel(&self, job: &Job, workload: &Workload) -> Result<()> {
-        let (class, priority) = self.priority(job).await?.unzip();
-        let [old, new] = [workload.annotations(), job.annotations()].map(workload::passed_on);
+    pub(super) async fn resubmit(&self, about: ObjectReference, workload: &Workload, new: WorkloadSpec) -> Result<()> {
+        let (sets, seconds) = (new.pod_sets, new.maximum_execution_time_seconds);
+        let spec = json!({ "queueName": new.queue_name, "podSets": sets, "maximumExecutionTimeSeconds": seconds });
+        let generation = workload.metadata.generation.map(|it| (it + 1).to_string());
+        let metadata = json!({ "annotations": { RESUBMITTED_ANNOTATION: generation } });
+        self.update(about, workload, json!({ "metadata": metadata, "spec": spec })).await
+    }
+
+    pub(super) async fn resize(&self, about: ObjectReference, workload: &Workload, sets: Vec<PodSet>) -> Result<()> {
+        self.update(about, workload, json!({ "spec": { "podSets": sets } })).await
+    }
+
+    pub(super) async fn relabel(
+        &self,
+        about: ObjectReference,
+        meta: &ObjectMeta,
+        class: Option<&str>,
+        workload: &Workload,
+    ) -> Result<()> {
+        let (class, priority) = self.priority(meta, class).await?.unzip();
+        let [old, new] = [&workload.metadata, meta].map(|it| json!(labels::passed_on(it)));
         let spec = json!({ "priorityClassRef": class, "priority": priority });
-        self.patch(workload, json!({ "metadata": { "annotations": replacing(&old, &new) }, "spec": spec })).await
+        self.update(about, workload, json!({ "metadata": { "annotations": difference(&old, new) }, "spec": spec }))
+            .await
+    }
+
+    async fn update(&self, about: ObjectReference, workload: &Workload, patch: serde_json::Value) -> Result<()> {
+        self.patch(workload, patch).await?;
+        let note = format!("Workload {} follows a change of the job", workload.name_any());
+        self.recorder.tell(about, Severity::Normal, "UpdatedWorkload", &note).await;
+        Ok(())
+    }
+
+    /// A set's template, with all that the admission adds to it.
+    pub(super) async fn steered(
+        &self,
+        mut template: PodTemplateSpec,
+        workload: &Workload,
+        set: &str,
+    ) -> Result<PodTemplateSpec> {
+        let status = workload.status.as_ref().context("no status")?;
+        let admission = status.admission.as_ref().context("no admission")?;
+        flavors::steer(&self.client, &mut template, admission.pod_set_assignments.iter().find(|it| it.name == set))
+            .await?;
+        let updates = status.admission_checks.iter().flat_map(|check| &check.pod_set_updates);
+        updates.filter(|it| it.name == set).for_each(|it| flavors::update(&mut template, it));
+        let names = [
+            (POD_SET_LABEL, set),
+            ("kueue.x-k8s.io/local-queue-name", &workload.spec.queue_name),
+            ("kueue.x-k8s.io/cluster-queue-name", &admission.cluster_queue),
+        ];
+        let names =
+            names.into_iter().filter(|it| it.1.len() <= MAX_LABEL_VALUE).map(|(key, it)| (key.into(), it.into()));
+        let meta = template.metadata.get_or_insert_default();
+        meta.labels.get_or_insert_default().extend(names);
+        meta.annotations.get_or_insert_default().insert("kueue.x-k8s.io/workload".into(), workload.name_any());
+        Ok(template)
+    }
+
+    pub(super) async fn tell_start(&self, about: ObjectReference, workload: &Workload) {
+        let queue = workload.status.as_ref().and_then(|it| it.admission.as_ref()).map_or("", |it| &it.cluster_queue);
+        self.recorder.tell(about, Severity::Normal, "Started", &format!("Admitted by ClusterQueue {queue}")).await;
     }
 
     /// From its WorkloadPriorityClass, else its pods' PriorityClass, else the cluster's default one.
-    async fn priority(&self, job: &Job) -> Result<Option<(PriorityClassRef, i32)>> {
+    async fn priority(&self, meta: &ObjectMeta, class: Option<&str>) -> Result<Option<(PriorityClassRef, i32)>> {
         let reference =
             |group: &str, kind: &str, name| PriorityClassRef { group: group.into(), kind: kind.into(), name };
-        if let Some(name) = job.labels().get(job::PRIORITY_LABEL).filter(|name| !name.is_empty()) {
+        if let Some(name) = labels::label(meta, PRIORITY_LABEL).filter(|name| !name.is_empty()) {
             let class = Api::<WorkloadPriorityClass>::all(self.client.clone()).get_opt(name).await?;
             let value = class.ok_or_else(|| NoPriorityClass(name.clone()))?.value;
             return Ok(Some((reference(GROUP, "WorkloadPriorityClass", name.clone()), value)));
         }
         let classes = Api::<PriorityClass>::all(self.client.clone());
-        let class = match job::template(job).spec.and_then(|it| it.priority_class_name).filter(|name| !name.is_empty())
-        {
+        let class = match class {
             Some(name) => {
                 let missing = || format!("priorityClassName: PriorityClass {name} does not exist; create it");
-                Some(classes.get_opt(&name).await?.with_context(missing)?)
+                Some(classes.get_opt(name).await?.with_context(missing)?)
             }
             None => {
                 let all = classes.list(&ListParams::default().match_any()).await?;
@@ -44,19 +144,39 @@ impl Performer {
     }
 
     /// The steps that concern the Workload alone.
-    pub(super) async fn tend(&self, workload: &Workload, step: Step, job: Option<&Job>) -> Result<()> {
-        let ended =
-            |count| Value::from_iter((count > 0).then(|| json!({ "name": PodSet::default_name(), "count": count })));
+    pub(super) async fn tend(
+        &self,
+        about: Option<ObjectReference>,
+        workload: &Workload,
+        step: Step,
+        ended: &[ReclaimablePods],
+    ) -> Result<()> {
+        let told = |reason, what| (Severity::Normal, reason, format!("Workload {} {what}", workload.name_any()));
+        let event = match step {
+            Step::Explain => step::dead_end(workload).map(|why| (Severity::Warning, &*why.reason, why.message.clone())),
+            Step::Discard => self.discard(workload).await.map(|()| Some(told("DeletedWorkload", "was deleted")))?,
+            Step::LetGo => self.let_go(workload).await.map(|()| None)?,
+            Step::Finish { .. } => self
+                .edit_status(workload, step, ended)
+                .await
+                .map(|()| Some(told("FinishedWorkload", "has finished")))?,
+            _ => self.edit_status(workload, step, ended).await.map(|()| None)?,
+        };
+        if let Some((about, (severity, reason, note))) = about.zip(event) {
+            self.recorder.tell(about, severity, reason, &note).await;
+        }
+        Ok(())
+    }
+
+    async fn edit_status(&self, workload: &Workload, step: Step, ended: &[ReclaimablePods]) -> Result<()> {
         let mut status = workload.status.clone().unwrap_or_default();
         let (mut conditions, mut patch) = (status.conditions.clone(), json!({}));
         let mut editor = Editor::new(&mut conditions, workload.metadata.generation);
         match step {
-            Step::Discard => return self.discard(workload).await,
-            Step::LetGo => return self.let_go(workload).await,
             Step::Finish { succeeded } => {
                 editor.set(FINISHED, true, if succeeded { "Succeeded" } else { "Failed" }, "The job has ended")
             }
-            Step::Reclaim(count) => patch["reclaimablePods"] = ended(count),
+            Step::Reclaim => patch["reclaimablePods"] = json!(ended),
             Step::Ready(true) => editor.set(PODS_READY, true, "Started", "Its pods are ready, or have succeeded"),
             Step::Ready(false) => editor.set(PODS_READY, false, WAIT_FOR_RECOVERY, "A pod is no longer ready"),
             Step::Release => {
@@ -76,19 +196,22 @@ impl Performer {
                     .accumulated_past_execution_time_seconds
                     .unwrap_or(0)
                     .saturating_add(ran.try_into().unwrap_or(0));
-                status.reset_checks(&kueue::Timestamp(clock::stamp(clock::now())));
+                status.reset_checks(&Timestamp(clock::stamp(clock::now())));
                 patch = json!({
                     "admission": null,
                     "accumulatedPastExecutionTimeSeconds": total,
                     "admissionChecks": status.admission_checks,
                     // In the same write, since the next admission may follow it at once.
-                    "reclaimablePods": ended(job.map_or(0, |job| step::pods_ended(job, workload))),
+                    "reclaimablePods": ended,
                 });
             }
             _ => return Ok(()),
         }
         patch["conditions"] = json!(conditions);
-        self.patch_status(workload, patch).await.map(drop)
+        let patch =
+            Patch::Merge(json!({ "metadata": { "resourceVersion": workload.resource_version() }, "status": patch }));
+        let api = self.api::<Workload>(&workload.namespace().unwrap_or_default());
+        Ok(api.patch_status(&workload.name_any(), &PatchParams::default(), &patch).await.map(drop)?)
     }
 
     /// Deletes first: a Workload without its finalizer could be admitted, and then vanish under a running job.
@@ -99,7 +222,11 @@ impl Performer {
         let workloads = self.api::<Workload>(&workload.namespace().unwrap_or_default());
         match workloads.delete(&workload.name_any(), &DeleteParams::default()).await {
             Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
-            deleted => Ok(deleted.map(drop)?),
+            // At once, or it would look as if its owner had deleted it.
+            deleted => match deleted?.left().filter(step::is_held) {
+                Some(deleted) => self.let_go(&deleted).await,
+                None => Ok(()),
+            },
         }
     }
 

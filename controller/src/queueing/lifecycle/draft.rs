@@ -11,11 +11,12 @@ use berth_api::{
     quantity::Quantity,
 };
 use berth_planner::{Admission, Time};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{QueueRules, Step};
 use crate::{
     clock,
+    patch::difference,
     queueing::{record::Record, writer::Change},
 };
 
@@ -174,16 +175,4 @@ fn change(old: &WorkloadStatus, new: &WorkloadStatus) -> Change {
         return Change::Apply(json!(WorkloadStatus { reclaimable_pods: Vec::new(), ..new.clone() }));
     }
     Change::Status(difference(&json!(old), json!(new)))
-}
-
-/// As a merge patch.
-fn difference(old: &Value, new: Value) -> Value {
-    let (Some(old), Value::Object(mut patch)) = (old.as_object(), new.clone()) else { return new };
-    for (key, before) in old {
-        match patch.remove(key) {
-            Some(after) if after == *before => {}
-            after => _ = patch.insert(key.clone(), difference(before, after.unwrap_or_default())),
-        }
-    }
-    patch.into()
 }

@@ -54,7 +54,7 @@ impl Life {
                 Some(Change::Object(patch)) => json_patch::merge(&mut self.object, &patch),
                 Some(Change::Status(patch)) => json_patch::merge(&mut self.object["status"], &patch),
                 Some(Change::Apply(status)) => self.object["status"] = status,
-                Some(Change::Delete) => return (self.object = Value::Null, None).1,
+                Some(Change::Delete | Change::DeleteJob(_)) => return (self.object = Value::Null, None).1,
             }
         }
         panic!("it never settles: {:#}", self.object);

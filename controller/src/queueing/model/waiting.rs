@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use berth_planner::{Key, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
 use super::Model;
 
@@ -12,7 +13,7 @@ pub struct Waiting {
     pub local_queue: String,
     pub priority: i32,
     pub created: Time,
-    pub job: Option<(String, String)>,
+    pub job: Option<Box<OwnerReference>>,
     /// In the ClusterQueue and in the LocalQueue, from 0.
     pub positions: (usize, usize),
 }
@@ -34,8 +35,7 @@ impl Model {
         let shown = placed.filter(|(it, _)| !is_local || it.local_queue == queue).skip(offset).take(limit);
         let waiting = shown.filter_map(|(it, positions)| {
             let record = self.workloads.get(it.workload)?;
-            let (key, local_queue, job) =
-                (it.workload.clone(), it.local_queue.name.clone(), record.job.clone().zip(record.job_uid.clone()));
+            let (key, local_queue, job) = (it.workload.clone(), it.local_queue.name.clone(), record.job.clone());
             Some(Waiting { key, local_queue, priority: it.priority, created: record.created, job, positions })
         });
         Some(waiting.collect())

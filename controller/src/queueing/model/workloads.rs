@@ -13,7 +13,7 @@ use crate::queueing::{
     lifecycle::{self, Context, QueueRules},
     record::Record,
     wording,
-    writer::{Kind, Write},
+    writer::{Change, Kind, Write},
 };
 
 impl Model {
@@ -133,13 +133,21 @@ impl Model {
             preemption: &preemption,
         };
         let step = lifecycle::next(record, &context);
-        let job = record.job.as_ref().zip(record.job_uid.as_ref()).filter(|_| step.is_for_job);
-        let (kind, target, uid) = match job {
-            Some((name, uid)) => (Kind::Job, Key::new(&key.namespace, name), uid.clone()),
-            None => (Kind::Workload, key.clone(), record.uid.clone()),
+        let job = record.job.as_ref().filter(|_| step.is_for_job);
+        let job = job.and_then(|job| Some((job, self.config.kinds.find(&job.api_version, &job.kind)?.resource())));
+        let (target, uid, change) = match job {
+            Some((job, kind)) => (Key::new(&key.namespace, &job.name), &job.uid, Some(Change::DeleteJob(kind))),
+            // Its job would only be queued anew.
+            None if step.is_for_job && record.job_uid.is_some() => (key.clone(), &record.uid, None),
+            None => (key.clone(), &record.uid, step.change),
         };
-        let write =
-            step.change.map(|change| Write { urgent: step.urgent, uid, version: record.version.clone(), change });
+        let kind = if matches!(change, Some(Change::DeleteJob(_))) { Kind::Job } else { Kind::Workload };
+        let write = change.map(|change| Write {
+            urgent: step.urgent,
+            uid: uid.clone(),
+            version: record.version.clone(),
+            change,
+        });
         self.write(kind, target, write);
         if priority.is_none() {
             self.reclassed.remove(key);

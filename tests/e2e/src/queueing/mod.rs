@@ -3,6 +3,8 @@
 mod api;
 mod bare;
 mod jobs;
+mod operators;
+mod pods;
 mod policies;
 mod provisioning;
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{GPU, job_of, load, workload_of};
 use crate::rig::{
     NODE_2, Stage, becomes, comes_to_say, each,
-    manifests::{Pod, kueue, queues},
+    manifests::{Pod, crd, kueue, queues},
     text, until,
 };
 
@@ -17,16 +17,7 @@ struct Autoscaler<'a>(&'a Stage);
 
 impl<'a> Autoscaler<'a> {
     fn install(stage: &'a Stage) -> Self {
-        let schema = json!({ "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } });
-        let version = json!({ "name": "v1", "served": true, "storage": true, "schema": schema, "subresources": { "status": {} } });
-        let names = json!({ "kind": "ProvisioningRequest", "plural": "provisioningrequests" });
-        let metadata = json!({ "name": "provisioningrequests.autoscaling.x-k8s.io" });
-        let spec =
-            json!({ "group": "autoscaling.x-k8s.io", "names": names, "scope": "Namespaced", "versions": [version] });
-        let kind = "CustomResourceDefinition";
-        stage.apply(&[
-            json!({ "apiVersion": "apiextensions.k8s.io/v1", "kind": kind, "metadata": metadata, "spec": spec }),
-        ]);
+        stage.apply(&[crd("autoscaling.x-k8s.io/v1", "ProvisioningRequest")]);
         stage.kubectl("wait --for=condition=Established crd/provisioningrequests.autoscaling.x-k8s.io");
         Self(stage)
     }

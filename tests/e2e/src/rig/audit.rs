@@ -81,7 +81,8 @@ impl History {
             let claimed = claims.map(|claim| self.gpus_by_template[&text(&claim["resourceClaimTemplateName"])]);
             requests.map(|amount| quantity::parse(amount).unwrap() / 1000).chain(claimed).sum::<u128>()
         };
+        let is_let_in = |pod: &&Value| pod["spec"]["schedulingGates"].is_null();
         let counted = |pod: &&Value| jobs.iter().any(|prefix| job_of(pod).starts_with(prefix));
-        self.moments.iter().map(|pods| pods.iter().filter(counted).map(held).sum()).max().unwrap_or(0)
+        self.moments.iter().map(|pods| pods.iter().filter(counted).filter(is_let_in).map(held).sum()).max().unwrap_or(0)
     }
 }

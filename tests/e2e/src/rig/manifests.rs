@@ -119,3 +119,14 @@ pub fn queues(resource: &str, quota: u32) -> [Value; 3] {
         kueue("LocalQueue", "lq", json!({ "clusterQueue": "cq" })),
     ]
 }
+
+/// A namespaced kind that takes any fields.
+pub fn crd(api_version: &str, kind: &str) -> Value {
+    let ((group, version), plural) = (api_version.split_once('/').unwrap(), format!("{}s", kind.to_lowercase()));
+    let schema = json!({ "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } });
+    let version =
+        json!({ "name": version, "served": true, "storage": true, "schema": schema, "subresources": { "status": {} } });
+    let spec = json!({ "group": group, "names": { "kind": kind, "plural": plural }, "scope": "Namespaced", "versions": [version] });
+    let metadata = json!({ "name": format!("{plural}.{group}") });
+    json!({ "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": metadata, "spec": spec })
+}

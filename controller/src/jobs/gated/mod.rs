@@ -1,0 +1,130 @@
+//! Pods that wait behind a scheduling gate: alone, in a group, or as those of a Deployment, StatefulSet or LeaderWorkerSet.
+//!
+//! They get no finalizer, so that nothing holds up their deletion. An evicted pod is deleted, since it cannot be gated again.
+
+mod step;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use berth_api::{kueue::PodSet, names::short_hash};
+use berth_planner::Key;
+use k8s_openapi::{
+    api::core::v1::{Pod, PodSpec},
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
+    jiff::Timestamp,
+};
+use kube::ResourceExt;
+use serde_json::json;
+pub use step::{Action, next, pods_ended};
+
+use super::{
+    JobId,
+    labels::{annotation, label},
+};
+use crate::digest;
+
+pub const POD: &str = "pod";
+pub const GROUP: &str = "pod group";
+pub const GATE: &str = "kueue.x-k8s.io/admission";
+/// Also the name of the finalizer that Kueue puts on pods.
+pub const MANAGED_LABEL: &str = "kueue.x-k8s.io/managed";
+pub const SELECTOR: &str = "kueue.x-k8s.io/managed=true,kueue.x-k8s.io/queue-name";
+/// Kueue may have made it an annotation.
+pub const GROUP_LABEL: &str = "kueue.x-k8s.io/pod-group-name";
+pub const TOTAL_ANNOTATION: &str = "kueue.x-k8s.io/pod-group-total-count";
+/// The name of its pod set.
+pub const ROLE_ANNOTATION: &str = "kueue.x-k8s.io/role-hash";
+/// The name of the kind whose template it is from.
+pub const PARENT_ANNOTATION: &str = "kueue.x-k8s.io/pod-suspending-parent";
+pub const SERVING_ANNOTATION: &str = "kueue.x-k8s.io/pod-group-serving";
+pub const FAST_ANNOTATION: &str = "kueue.x-k8s.io/pod-group-fast-admission";
+pub const RETRIABLE_ANNOTATION: &str = "kueue.x-k8s.io/retriable-in-group";
+/// The UID of the Workload that let it in.
+pub const RUN_ANNOTATION: &str = "berth.dev/workload-uid";
+/// These two are on a Workload.
+pub const IS_GROUP_ANNOTATION: &str = "kueue.x-k8s.io/is-group-workload";
+pub const INDEX_ANNOTATION: &str = "kueue.x-k8s.io/component-workload-index";
+const SET_NAME_LABEL: &str = "leaderworkerset.sigs.k8s.io/name";
+/// How long a pod is waited for after its grace period. Killing it takes time, but its node may never answer.
+const KILL_TIME: Duration = Duration::from_secs(30);
+
+/// Pods that are admitted together.
+pub struct Gang {
+    /// The oldest first.
+    pub pods: Vec<Pod>,
+    pub is_single: bool,
+    pub parent: Option<Parent>,
+}
+
+/// The StatefulSet or LeaderWorkerSet of a group.
+pub struct Parent {
+    pub meta: ObjectMeta,
+    pub reference: OwnerReference,
+    pub index: Option<u32>,
+    pub sets: Vec<PodSet>,
+    /// Whether it will make pods for this group if there are none.
+    pub wants_pods: bool,
+}
+
+pub fn id(pod: &Pod) -> JobId {
+    let namespace = pod.namespace().unwrap_or_default();
+    match group_name(&pod.metadata) {
+        Some(name) => group_id(&namespace, name),
+        None => {
+            JobId { kind: POD.into(), key: Key::new(namespace, pod.name_any()), uid: pod.uid().unwrap_or_default() }
+        }
+    }
+}
+
+pub fn group_id(namespace: &str, name: &str) -> JobId {
+    JobId { kind: GROUP.into(), key: Key::new(namespace, name), uid: String::new() }
+}
+
+pub fn group_name(meta: &ObjectMeta) -> Option<&String> {
+    label(meta, GROUP_LABEL).or(annotation(meta, GROUP_LABEL)).filter(|it| !it.is_empty())
+}
+
+pub fn parent_kind(meta: &ObjectMeta) -> Option<&String> {
+    annotation(meta, PARENT_ANNOTATION)
+}
+
+/// The name of its StatefulSet, or of its LeaderWorkerSet with its group's number and whether it leads that.
+///
+/// The last two are read off its name, since the webhook that labels them may come after Berth's.
+pub fn lineage(meta: &ObjectMeta) -> Option<(&String, Option<(u32, bool)>)> {
+    let Some(set) = label(meta, SET_NAME_LABEL) else {
+        return Some((&meta.owner_references.as_ref()?.iter().find(|it| it.controller == Some(true))?.name, None));
+    };
+    let mut numbers = meta.name.as_ref()?.strip_prefix(set)?.strip_prefix('-')?.split('-');
+    Some((set, Some((numbers.next()?.parse().ok()?, numbers.next().is_none()))))
+}
+
+pub fn has_gate(pod: &Pod, gate: &str) -> bool {
+    pod.spec.iter().flat_map(|it| &it.scheduling_gates).flatten().any(|it| it.name == gate)
+}
+
+pub fn is_gated(pod: &Pod) -> bool {
+    has_gate(pod, GATE)
+}
+
+pub fn is_ready(pod: &Pod) -> bool {
+    pod.status.iter().flat_map(|it| &it.conditions).flatten().any(|it| it.type_ == "Ready" && it.status == "True")
+}
+
+pub fn phase(pod: &Pod) -> &str {
+    pod.status.as_ref().and_then(|it| it.phase.as_deref()).unwrap_or_default()
+}
+
+/// Whether it may take up room, now or later.
+pub fn is_alive(pod: &Pod) -> bool {
+    let is_overdue = pod.metadata.deletion_timestamp.as_ref().is_some_and(|end| end.0 < Timestamp::now() - KILL_TIME);
+    !matches!(phase(pod), "Succeeded" | "Failed") && !is_overdue
+}
+
+/// The same for pods that belong in one pod set.
+pub fn shape(spec: &PodSpec) -> String {
+    let cost = format!("{:?} {}", digest::requests_of(spec), json!(spec.resource_claims));
+    short_hash(&json!([cost, spec.node_selector, spec.affinity, spec.tolerations]).to_string(), 8)
+}

@@ -1,0 +1,61 @@
+//! Kueue's labels and annotations on a job of any kind.
+
+use std::collections::BTreeMap;
+
+use berth_api::names::{GATED_BY_ANNOTATION, QUEUE_NAME_LABEL};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+use crate::provisioning::PARAMETER_PREFIX;
+
+pub const PRIORITY_LABEL: &str = "kueue.x-k8s.io/priority-class";
+pub const MAX_TIME_LABEL: &str = "kueue.x-k8s.io/max-exec-time-seconds";
+pub const PREBUILT_LABEL: &str = "kueue.x-k8s.io/prebuilt-workload-name";
+pub const LEAST_PODS_ANNOTATION: &str = "kueue.x-k8s.io/job-min-parallelism";
+pub const COMPLETIONS_ANNOTATION: &str = "kueue.x-k8s.io/job-completions-equal-parallelism";
+/// On the pods of a job that has started.
+pub const POD_SET_LABEL: &str = "kueue.x-k8s.io/podset";
+pub const OWNER_LABEL: &str = "berth.dev/job-uid";
+
+pub fn label<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a String> {
+    meta.labels.as_ref()?.get(key)
+}
+
+pub fn annotation<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a String> {
+    meta.annotations.as_ref()?.get(key)
+}
+
+pub fn says_true(meta: &ObjectMeta, key: &str) -> bool {
+    annotation(meta, key).is_some_and(|it| it == "true")
+}
+
+pub fn queue_name(meta: &ObjectMeta) -> Option<&String> {
+    label(meta, QUEUE_NAME_LABEL)
+}
+
+/// Whether Kubernetes itself puts it in a batch Job's template.
+pub fn is_own_label(key: &str) -> bool {
+    matches!(key.trim_start_matches("batch.kubernetes.io/"), "job-name" | "controller-uid")
+}
+
+pub fn max_seconds(meta: &ObjectMeta) -> Result<Option<i32>, String> {
+    positive(label(meta, MAX_TIME_LABEL), "label", MAX_TIME_LABEL)
+}
+
+pub fn least_pods(meta: &ObjectMeta) -> Result<Option<i32>, String> {
+    positive(annotation(meta, LEAST_PODS_ANNOTATION), "annotation", LEAST_PODS_ANNOTATION)
+}
+
+/// The annotations of a job that its Workload has too.
+pub fn passed_on(meta: &ObjectMeta) -> BTreeMap<String, String> {
+    let all = meta.annotations.iter().flatten();
+    let passed = all.filter(|(key, _)| *key == GATED_BY_ANNOTATION || key.starts_with(PARAMETER_PREFIX));
+    passed.map(|(key, value)| (key.clone(), value.clone())).collect()
+}
+
+pub fn positive(text: Option<&String>, what: &str, key: &str) -> Result<Option<i32>, String> {
+    let number = |text: &String| text.parse().ok().filter(|it| *it > 0);
+    text.map(|text| {
+        number(text).ok_or_else(|| format!("the {what} {key} is {text:.64?}; write a whole number above 0"))
+    })
+    .transpose()
+}

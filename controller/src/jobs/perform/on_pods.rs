@@ -1,0 +1,239 @@
+//! The steps of pods that wait behind a scheduling gate.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use berth_api::{
+    events::Severity,
+    kueue::{
+        PodSet, Workload,
+        conditions::{self, EVICTED},
+    },
+    names::JOB_UID_LABEL,
+    report::refusal,
+};
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::{
+    api::core::v1::{Pod, PodTemplateSpec},
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
+};
+use kube::{
+    Resource, ResourceExt,
+    api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions},
+};
+use serde_json::json;
+
+use super::{Arrivals, POD_POLL, Performer};
+use crate::{
+    clock,
+    jobs::{
+        JobId,
+        gated::{self, *},
+        labels::{annotation, says_true},
+        step::Step,
+        workload,
+    },
+    kinds::{Gates, Job},
+    work_queue::Next,
+};
+
+/// How many pods of a group are written at a time.
+const AT_ONCE: usize = 16;
+
+impl Performer {
+    pub(super) async fn advance_pods(&self, id: &JobId, arrivals: Arrivals<'_>) -> Result<Next> {
+        let name = match id.kind == GROUP {
+            true => id.key.name.clone(),
+            false => self
+                .index()
+                .names(id)
+                .and_then(|mut all| all.pop_first())
+                .unwrap_or_else(|| workload::name(POD, &id.key.name, &id.uid, None)),
+        };
+        // Before the pods, so that none that it has let in is missed.
+        let workload = self.api::<Workload>(&id.key.namespace).get_opt(&name).await?;
+        let gang = self.gang(id, workload.as_ref()).await?;
+        let about = gang.pods.iter().find(|pod| is_gated(pod)).or(gang.pods.first()).map(|pod| pod.object_ref(&()));
+        let result = async {
+            for pod in gang.pods.iter().filter(|pod| pod.finalizers().iter().any(|it| it == MANAGED_LABEL)) {
+                let patch = json!({ "metadata": { "$deleteFromPrimitiveList/finalizers": [MANAGED_LABEL] } });
+                self.api::<Pod>(&id.key.namespace)
+                    .patch_metadata(&pod.name_any(), &PatchParams::default(), &Patch::Strategic(patch))
+                    .await?;
+            }
+            let is_ours = gang.is_single || workload.iter().all(|it| says_true(&it.metadata, IS_GROUP_ANNOTATION));
+            ensure!(
+                is_ours || gang.pods.is_empty(),
+                "the label {GROUP_LABEL}: Workload {name} is not a group's; choose another name"
+            );
+            let Some(action) = gated::next(&gang, workload.as_ref()).filter(|_| is_ours) else { return Ok(Next::Done) };
+            if matches!(action, Action::Submit(_)) == arrivals.is_some() {
+                arrivals.into_iter().for_each(|it| it.push(id.clone(), ()));
+                return Ok(Next::Done);
+            }
+            match gang.pods.first().filter(|_| workload.is_none()) {
+                Some(pod) if !self.is_queued(&pod.metadata).await? && !is_gated(pod) => Ok(Next::Done),
+                _ => self.act(&gang, &name, workload.as_ref(), action).await,
+            }
+        };
+        self.reported(about, result.await).await
+    }
+
+    async fn act(&self, gang: &Gang, name: &str, workload: Option<&Workload>, action: Action<'_>) -> Result<Next> {
+        let about = gang.pods.iter().find(|pod| is_gated(pod)).or(gang.pods.first()).map(|pod| pod.object_ref(&()));
+        let class = gang
+            .pods
+            .iter()
+            .find_map(|pod| pod.spec.as_ref()?.priority_class_name.as_deref())
+            .filter(|it| !it.is_empty());
+        match (action, workload, about.clone().zip(gang.meta())) {
+            (Action::Wait, ..) => return Ok(Next::After(POD_POLL * 5)),
+            (Action::MakeRoom(pod), ..) => return self.make_room(pod).await,
+            (Action::Submit(_), ..) if let Some(pause) = self.pauses.of(&gang.pods) => return Ok(Next::After(pause)),
+            (Action::Submit(sets), _, Some((about, meta))) => {
+                self.create(about, meta, class, new_workload(gang, name, meta, sets)).await?
+            }
+            (Action::Complain(why), _, Some((about, _))) => {
+                self.recorder.tell(about, Severity::Warning, "ErrWorkloadCompose", &why).await
+            }
+            (Action::Open(pods), Some(workload), _) => {
+                stream::iter(pods)
+                    .map(Ok)
+                    .try_for_each_concurrent(AT_ONCE, |(pod, set)| self.open(pod, set, workload))
+                    .await?;
+            }
+            (Action::Delete(pods, why), ..) => {
+                stream::iter(pods)
+                    .map(Ok)
+                    .try_for_each_concurrent(AT_ONCE, |pod| self.delete(pod, why, workload))
+                    .await?;
+            }
+            (Action::Detach(pod), ..) => {
+                let annotations = json!({ GROUP_LABEL: null, TOTAL_ANNOTATION: null, SERVING_ANNOTATION: null });
+                self.patch(pod, json!({ "metadata": { "labels": { GROUP_LABEL: null }, "annotations": annotations } }))
+                    .await?;
+            }
+            (Action::Resize(sets), Some(workload), _) => {
+                self.patch(workload, json!({ "spec": { "podSets": sets } })).await?
+            }
+            (Action::OnWorkload(Step::Relabel), Some(workload), Some((about, meta))) => {
+                self.relabel(about, meta, class, workload).await?
+            }
+            (Action::OnWorkload(Step::Resubmit), Some(it), Some((about, meta))) => {
+                self.resubmit(about, it, workload::plain(name, meta, it.spec.pod_sets.clone()).spec).await?;
+            }
+            (Action::OnWorkload(Step::Relabel | Step::Resubmit), ..) => {}
+            (Action::OnWorkload(step), Some(workload), _) => {
+                self.tend(about, workload, step, &pods_ended(gang, workload)).await?
+            }
+            _ => {}
+        }
+        Ok(Next::Done)
+    }
+
+    async fn gang(&self, id: &JobId, workload: Option<&Workload>) -> Result<Gang> {
+        let (api, is_single) = (self.api::<Pod>(&id.key.namespace), id.kind != GROUP);
+        // Only the pods of Kueue's groups may have their group's name in no label.
+        let is_labelled =
+            workload.is_none_or(|it| it.annotations().contains_key(berth_api::names::SUBMITTED_ANNOTATION));
+        let selector = if is_labelled && workload.is_some() {
+            format!("{SELECTOR},{GROUP_LABEL}={}", id.key.name)
+        } else {
+            SELECTOR.into()
+        };
+        let mut pods = match is_single {
+            true => Vec::from_iter(api.get_opt(&id.key.name).await?),
+            false => api.list(&ListParams::default().labels(&selector)).await?.items,
+        };
+        pods.retain(|pod| gated::id(pod) == *id);
+        pods.sort_by_key(ResourceExt::creation_timestamp);
+        let parent = if is_single { None } else { self.parent(id, &pods, workload).await? };
+        Ok(Gang { pods, is_single, parent })
+    }
+
+    async fn parent(&self, id: &JobId, pods: &[Pod], workload: Option<&Workload>) -> Result<Option<Parent>> {
+        let kinds = &self.config.kinds;
+        let of_pod = pods.iter().find_map(|pod| {
+            let (name, place) = lineage(&pod.metadata)?;
+            Some((kinds.named(parent_kind(&pod.metadata)?)?, name, place.map(|it| it.0)))
+        });
+        let of_workload = workload.and_then(|workload| {
+            let index = annotation(&workload.metadata, INDEX_ANNOTATION).and_then(|it| it.parse().ok());
+            workload
+                .owner_references()
+                .iter()
+                .find_map(|it| Some((kinds.find(&it.api_version, &it.kind)?, &it.name, index)))
+        });
+        let has_groups = |it: &(&std::sync::Arc<crate::kinds::Kind>, _, _)| {
+            matches!(it.0.gates, Some(Gates::AllPods | Gates::EachGroup))
+        };
+        let Some((kind, name, index)) = of_pod.or(of_workload).filter(has_groups) else { return Ok(None) };
+        let is_same = |it: &kube::api::DynamicObject| {
+            workload.and_then(|it| it.labels().get(JOB_UID_LABEL)).is_none_or(|uid| it.uid().as_ref() == Some(uid))
+        };
+        let Some(object) = self.jobs(kind, &id.key.namespace).get_opt(name).await?.filter(is_same) else {
+            return Ok(None);
+        };
+        let job = Job::new(kinds, kind, object);
+        let sets = job.sets.as_ref().map_err(|why| anyhow!("{} {name}: {why}", kind.kind))?;
+        let replicas = job.json["spec"]["replicas"].as_u64().unwrap_or(1);
+        Ok(Some(Parent {
+            sets: sets.iter().map(|set| workload::pod_set(&set.name, &set.template, set.count)).collect(),
+            wants_pods: job.metadata.deletion_timestamp.is_none() && u64::from(index.unwrap_or(0)) < replicas,
+            reference: job.owner_ref(&kind.resource()).context("it has no UID")?,
+            meta: job.metadata.clone(),
+            index,
+        }))
+    }
+
+    /// A gated pod's selector and tolerations can be added to, in the write that lets it go.
+    async fn open(&self, pod: &Pod, set: &str, workload: &Workload) -> Result<()> {
+        let template = PodTemplateSpec { metadata: None, spec: pod.spec.clone() };
+        let PodTemplateSpec { metadata, spec } = self.steered(template, workload, set).await?;
+        let (mut metadata, spec) = (json!(metadata), spec.unwrap_or_default());
+        metadata["annotations"][ROLE_ANNOTATION] = json!(set);
+        metadata["annotations"][RUN_ANNOTATION] = json!(workload.uid());
+        let gates = Vec::from_iter(spec.scheduling_gates.iter().flatten().filter(|it| it.name != GATE));
+        let spec =
+            json!({ "nodeSelector": spec.node_selector, "tolerations": spec.tolerations, "schedulingGates": gates });
+        self.patch(pod, json!({ "metadata": metadata, "spec": spec })).await.context("opening the pod's gate")?;
+        self.tell_start(pod.object_ref(&()), workload).await;
+        Ok(())
+    }
+
+    async fn delete(&self, pod: &Pod, why: &str, workload: Option<&Workload>) -> Result<()> {
+        let eviction = workload.and_then(|it| conditions::if_true(&it.status.as_ref()?.conditions, EVICTED));
+        let note =
+            format!("Deleted because {why}{}", eviction.map(|it| format!(": {}", it.message)).unwrap_or_default());
+        let reason = eviction.map_or("StoppedByKueue".into(), |it| format!("WorkloadEvictedDueTo{}", it.reason));
+        // What made the pod can tell by this that it did not fail.
+        let condition = json!({ "type": "TerminationTarget", "status": "True", "reason": reason, "message": note, "lastTransitionTime": clock::stamp(clock::now()) });
+        let patch =
+            Patch::Strategic(json!({ "metadata": { "uid": pod.uid() }, "status": { "conditions": [condition] } }));
+        let (api, name) = (self.api::<Pod>(&pod.namespace().unwrap_or_default()), pod.name_any());
+        let preconditions = Some(Preconditions { uid: pod.uid(), resource_version: None });
+        let deleted = async {
+            api.patch_status(&name, &PatchParams::default(), &patch).await?;
+            api.delete(&name, &DeleteParams { preconditions, ..DeleteParams::default() }).await
+        };
+        match deleted.await {
+            Err(error) if refusal(&error) != Some(404) => return Err(error).context("deleting the pod"),
+            _ => self.recorder.tell(pod.object_ref(&()), Severity::Normal, "Stopped", &note).await,
+        }
+        Ok(())
+    }
+}
+
+/// A plain group's has no owner, since its pods come and go. It is deleted when none is left.
+fn new_workload(gang: &Gang, name: &str, meta: &ObjectMeta, sets: Vec<PodSet>) -> Workload {
+    let mut workload = workload::plain(name, meta, sets);
+    let own = gang.pods.first().filter(|_| gang.is_single).and_then(|pod| pod.controller_owner_ref(&()));
+    let owner: Option<OwnerReference> = gang.parent.as_ref().map(|it| it.reference.clone()).or(own);
+    if owner.is_none() {
+        workload.labels_mut().remove(JOB_UID_LABEL);
+    }
+    workload.owner_references_mut().extend(owner);
+    let index = gang.parent.as_ref().and_then(|it| it.index).map(|it| (INDEX_ANNOTATION.into(), it.to_string()));
+    workload
+        .annotations_mut()
+        .extend(index.into_iter().chain((!gang.is_single).then(|| (IS_GROUP_ANNOTATION.into(), "true".into()))));
+    workload
+}

@@ -1,0 +1,202 @@
+//! Holds a queued job or pod at creation, and stops edits that would take it past its quota.
+//!
+//! The chart sends here what has the queue label, and on the other path what lacks it in a namespace with a default queue.
+//! None of the controller's own updates come.
+
+mod parents;
+mod pods;
+mod suspended;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail};
+use axum::{Json, Router, extract::State, routing::post};
+use berth_api::{
+    names::{GATED_BY_ANNOTATION, KUEUE_PREFIX, QUEUE_NAME_LABEL},
+    report::describe,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::{
+    Client, ResourceExt,
+    core::{
+        DynamicObject,
+        admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
+    },
+};
+use serde_json::{Value, json};
+
+use super::{defaults, gated, labels};
+use crate::{
+    config::Config,
+    kinds::{self, ELASTIC, Gates, Job},
+};
+
+const HONOURED: [&str; 17] = [
+    QUEUE_NAME_LABEL,
+    GATED_BY_ANNOTATION,
+    ELASTIC,
+    labels::PRIORITY_LABEL,
+    labels::MAX_TIME_LABEL,
+    labels::PREBUILT_LABEL,
+    labels::LEAST_PODS_ANNOTATION,
+    labels::COMPLETIONS_ANNOTATION,
+    labels::POD_SET_LABEL,
+    gated::MANAGED_LABEL,
+    gated::GROUP_LABEL,
+    gated::TOTAL_ANNOTATION,
+    gated::ROLE_ANNOTATION,
+    gated::PARENT_ANNOTATION,
+    gated::SERVING_ANNOTATION,
+    gated::FAST_ANNOTATION,
+    gated::RETRIABLE_ANNOTATION,
+];
+
+/// In an elastic job's templates. Its pods get their gate as they are made: one in the template would outlast Berth.
+const ELASTIC_MARK: &str = "berth.dev/elastic";
+
+type Review = Json<AdmissionReview<DynamicObject>>;
+
+#[derive(Clone)]
+struct Hook {
+    client: Client,
+    config: Arc<Config>,
+}
+
+/// The object as it is to be stored.
+#[derive(Debug, PartialEq)]
+struct Verdict {
+    object: Value,
+    warnings: Vec<String>,
+}
+
+pub fn routes(client: Client, config: Arc<Config>) -> Router {
+    Router::new()
+        .route("/mutate-job", post(async |State(hook): State<Hook>, review: Review| hook.review(review, false).await))
+        .route(
+            "/mutate-unlabelled",
+            post(async |State(hook): State<Hook>, review: Review| hook.review(review, true).await),
+        )
+        .with_state(Hook { client, config })
+}
+
+impl Hook {
+    async fn review(&self, Json(review): Review, has_default: bool) -> Review {
+        let request: AdmissionRequest<DynamicObject> = match review.try_into() {
+            Ok(request) => request,
+            Err(error) => return Json(AdmissionResponse::invalid(error).into_review()),
+        };
+        let mut response = AdmissionResponse::from(&request);
+        let Some(mut object) = request.object.clone() else { return Json(response.into_review()) };
+        object.metadata.managed_fields = None;
+        let response = match self.judge(&request, object.clone(), has_default).await {
+            Ok(None) => response,
+            Ok(Some(verdict)) => {
+                response.warnings = Some(verdict.warnings);
+                response
+                    .with_patch(json_patch::diff(&json!(object), &verdict.object))
+                    .unwrap_or_else(AdmissionResponse::invalid)
+            }
+            Err(why) => response.deny(format!("{} {}: {}", request.kind.kind, object.name_any(), describe(&*why))),
+        };
+        Json(response.into_review())
+    }
+
+    /// `None` for what is not Berth's to hold.
+    async fn judge(
+        &self,
+        request: &AdmissionRequest<DynamicObject>,
+        mut object: DynamicObject,
+        has_default: bool,
+    ) -> Result<Option<Verdict>> {
+        let (kinds, namespace) = (&self.config.kinds, request.namespace.as_deref().unwrap_or_default());
+        let is_pod = request.kind.group.is_empty() && request.kind.kind == "Pod";
+        let kind =
+            if is_pod { kinds.named(gated::POD) } else { kinds.find(&request.kind.api_version(), &request.kind.kind) };
+        // The chart has changed, and this replica has yet to be replaced.
+        let kind = kind.context("the controller does not know this kind yet; try again")?;
+        let has_parent = is_pod && gated::parent_kind(&object.metadata).is_some();
+        if has_parent
+            && request.old_object.is_none()
+            && !self.inherit(namespace, &mut object.metadata).await?
+            && !has_default
+        {
+            return Ok(None);
+        }
+        let is_managed = is_pod && request.old_object.iter().any(|it| it.labels().contains_key(gated::MANAGED_LABEL));
+        if !has_parent
+            && !is_managed
+            && kinds::has_queued_ancestor(&self.client, kinds, namespace, &object.metadata).await?
+        {
+            let is_elastic = is_pod && request.old_object.is_none() && object.annotations().contains_key(ELASTIC_MARK);
+            return Ok(
+                is_elastic.then(|| Verdict { object: pods::behind(ELASTIC, json!(object)), warnings: Vec::new() })
+            );
+        }
+        if is_pod && !has_default && request.old_object.is_none() && labels::queue_name(&object.metadata).is_none() {
+            return Ok(None);
+        }
+        if has_default && labels::queue_name(&object.metadata).is_none() {
+            if request.old_object.is_some() {
+                bail!("the label {QUEUE_NAME_LABEL} cannot be removed, since all jobs of this namespace are queued");
+            }
+            object.labels_mut().insert(QUEUE_NAME_LABEL.into(), defaults::QUEUE.into());
+        }
+        let read = |object| Job::new(kinds, kind, object);
+        let (new, old) = (read(object), request.old_object.clone().map(read));
+        if new.is_ignored() {
+            return Ok(None);
+        }
+        verdict(&new, old.as_ref()).map(Some).map_err(|why| anyhow!(why))
+    }
+}
+
+fn verdict(new: &Job, old: Option<&Job>) -> Result<Verdict, String> {
+    // What was let in once is not refused later.
+    if old.is_none_or(|old| check(old).is_ok()) {
+        check(new)?;
+    }
+    let is_prebuilt = labels::label(&new.metadata, labels::PREBUILT_LABEL).is_some();
+    let mut verdict = match new.kind.gates {
+        Some(_) if is_prebuilt && old.is_none() && gated::group_name(&new.metadata).is_none() => {
+            Err(format!("only a group of pods or a job that can be suspended takes {}", labels::PREBUILT_LABEL))
+        }
+        None => suspended::judge(new, old),
+        Some(Gates::Own) => pods::judge(new, old),
+        Some(_) => parents::judge(new, old),
+    }?;
+    let templates = new.sets().iter().filter_map(|set| set.template.metadata.as_ref());
+    verdict.warnings.extend(templates.chain([&new.metadata]).filter(|_| old.is_none()).flat_map(unhonoured));
+    Ok(verdict)
+}
+
+fn check(job: &Job) -> Result<(), String> {
+    labels::max_seconds(&job.metadata)?;
+    // Beyond what makes it a label's value.
+    if job.queue_name().is_some_and(|name| name.contains(|it: char| it == '_' || it.is_ascii_uppercase())) {
+        return Err(format!(
+            "the label {QUEUE_NAME_LABEL} can name no LocalQueue; write it in lower case, with no '_'"
+        ));
+    }
+    let (kind, is_batch) = (&job.kind.kind, job.kind.is_batch_job());
+    let is_indexed = job.json["spec"]["completionMode"] == "Indexed";
+    let (least, with_completions) = (labels::LEAST_PODS_ANNOTATION, labels::COMPLETIONS_ANNOTATION);
+    match labels::least_pods(&job.metadata)? {
+        _ if job.is_elastic() && !job.kind.elastic => Err(format!("a {kind} cannot be elastic; remove {ELASTIC}")),
+        Some(_) if job.is_elastic() || !is_batch => {
+            Err(format!("only a batch Job that is not elastic takes {least}; remove it"))
+        }
+        _ if labels::says_true(&job.metadata, with_completions) && !is_indexed => {
+            Err(format!("{with_completions} needs spec.completionMode Indexed"))
+        }
+        _ => job.refusal().filter(|_| job.kind.gates != Some(Gates::Own)).cloned().map_or(Ok(()), Err),
+    }
+}
+
+fn unhonoured(meta: &ObjectMeta) -> impl Iterator<Item = String> {
+    let keys = [&meta.labels, &meta.annotations].into_iter().flatten().flat_map(|map| map.keys());
+    keys.filter(|key| key.starts_with(KUEUE_PREFIX) && !HONOURED.contains(&key.as_str()))
+        .map(|key| format!("Berth does not act on {key}"))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,109 @@
+use super::*;
+use crate::kinds::Kinds;
+
+/// What becomes of an object of a kind after merge patches to `base`: one for a new object, two for a change.
+fn judge(kind: &str, base: &Value, patches: &[Value]) -> Result<Value, String> {
+    let kinds = Kinds::load("", None).unwrap();
+    let kind = kinds.named(kind).unwrap();
+    let mut object = json!({ "metadata": { "labels": { QUEUE_NAME_LABEL: "a" } }, "spec": base });
+    let mut versions = Vec::from_iter(patches.iter().map(|patch| {
+        json_patch::merge(&mut object, patch);
+        Job::new(&kinds, kind, serde_json::from_value(object.clone()).unwrap())
+    }));
+    let (new, old) = (versions.pop().unwrap(), versions.pop());
+    verdict(&new, old.as_ref()).map(|it| it.object)
+}
+
+fn pod(cpu: u32) -> Value {
+    json!({ "containers": [{ "name": "c", "resources": { "requests": { "cpu": cpu.to_string() } } }] })
+}
+
+fn spec(spec: Value) -> Value {
+    json!({ "spec": spec })
+}
+
+fn queue(name: Option<&str>) -> Value {
+    json!({ "metadata": { "labels": { QUEUE_NAME_LABEL: name } } })
+}
+
+#[track_caller]
+fn assert_refused(result: Result<Value, String>, words: &str) {
+    let why = result.unwrap_err();
+    assert!(why.contains(words), "{why}");
+}
+
+#[test]
+fn a_job_is_held_until_it_is_admitted_and_then_can_only_shrink() {
+    let job = |patches: &[Value]| judge("batch/job", &json!({ "parallelism": 2, "template": spec(pod(1)) }), patches);
+    let suspend = |it: bool| spec(json!({ "suspend": it }));
+    for (patches, is_suspended) in [
+        (vec![suspend(false)], true),
+        (vec![suspend(true), suspend(false)], true),
+        (vec![suspend(true), queue(Some("b"))], true),
+        (vec![suspend(true), json!({ "metadata": { "labels": null }, "spec": { "suspend": false } })], false),
+        (vec![suspend(false), suspend(true)], false),
+        (vec![suspend(false), spec(json!({ "parallelism": 1 }))], false),
+    ] {
+        assert_eq!(job(&patches).unwrap()["spec"]["suspend"], is_suspended, "{patches:?}");
+    }
+    assert_refused(job(&[suspend(false), spec(json!({ "parallelism": 3 }))]), "spec.parallelism cannot grow");
+    assert_refused(
+        job(&[suspend(false), spec(json!({ "template": spec(pod(2)) }))]),
+        "spec.template.spec cannot change",
+    );
+    assert_refused(job(&[suspend(false), queue(None)]), QUEUE_NAME_LABEL);
+    assert_refused(job(&[queue(Some("Team_A"))]), "can name no LocalQueue");
+}
+
+#[test]
+fn a_pod_cannot_leave_its_gate_its_queue_or_its_size() {
+    let held = judge("pod", &pod(1), &[json!({})]).unwrap();
+    assert_eq!(held["spec"]["schedulingGates"], json!([{ "name": gated::GATE }]));
+    let change = |patch| judge("pod", &pod(1), &[held.clone(), patch]);
+    change(queue(Some("b"))).unwrap();
+    assert_refused(change(spec(json!({ "schedulingGates": [] }))), "is removed when the pod is admitted");
+    assert_refused(change(queue(None)), "cannot change in a pod that is queued");
+    assert_refused(change(spec(pod(2))), "cpu cannot grow");
+    assert_refused(judge("pod", &pod(1), &[spec(json!({ "nodeName": "n" }))]), "use a nodeSelector");
+    assert_refused(
+        judge("pod", &pod(1), &[json!({ "metadata": { "labels": { gated::GROUP_LABEL: "g" } } })]),
+        "give both",
+    );
+}
+
+#[test]
+fn a_stateful_set_scales_but_changes_its_resources_only_at_zero() {
+    let set = |patches: &[Value]| judge("statefulset", &json!({ "replicas": 2, "template": spec(pod(1)) }), patches);
+    let (replicas, larger) =
+        (|count: u32| spec(json!({ "replicas": count })), spec(json!({ "template": spec(pod(2)) })));
+    set(&[replicas(2), replicas(5)]).unwrap();
+    set(&[replicas(0), larger.clone()]).unwrap();
+    let draining = json!({ "spec": { "replicas": 0 }, "status": { "replicas": 1 } });
+    let elsewhere = spec(json!({ "template": spec(json!({ "nodeSelector": { "a": "b" } })) }));
+    for patches in [[replicas(2), larger.clone()], [draining, larger], [replicas(2), elsewhere]] {
+        assert_refused(set(&patches), "first set spec.replicas to 0");
+    }
+    assert_refused(set(&[replicas(2), queue(None)]), QUEUE_NAME_LABEL);
+}
+
+#[test]
+fn a_ray_service_can_shrink_but_not_ask_for_a_second_cluster() {
+    let cluster = |version: &str, replicas: u32| {
+        let workers = json!([{ "groupName": "w", "replicas": replicas, "template": spec(pod(1)) }]);
+        let head = json!({ "template": spec(pod(1)) });
+        spec(
+            json!({ "rayClusterConfig": { "rayVersion": version, "headGroupSpec": head, "workerGroupSpecs": workers } }),
+        )
+    };
+    let change = |new| judge("ray.io/rayservice", &json!({}), &[cluster("1", 2), new]);
+    change(cluster("1", 1)).unwrap();
+    assert_refused(change(cluster("2", 2)), "spec.rayClusterConfig cannot change");
+}
+
+#[test]
+fn a_deployments_template_keeps_a_priority_of_its_own() {
+    let template = json!({ "metadata": { "labels": { labels::PRIORITY_LABEL: "high" } }, "spec": pod(1) });
+    let stored = judge("deployment", &json!({ "template": template }), &[json!({})]).unwrap();
+    let expected = json!({ labels::PRIORITY_LABEL: "high", QUEUE_NAME_LABEL: "a" });
+    assert_eq!(stored["spec"]["template"]["metadata"]["labels"], expected);
+}

@@ -1,0 +1,61 @@
+//! AppWrapper, whose pods are those of the objects that it holds.
+
+use berth_api::names::{MAX_LABEL_VALUE, MAX_POD_SETS, shorten};
+use serde_json::{Value, json};
+
+use super::{Gates, Kinds, Path, Set, expression::Scope};
+
+pub fn sets(kinds: &Kinds, wrapper: &Value) -> Result<Vec<Set>, String> {
+    let mut sets = Vec::new();
+    for (place, component) in components(wrapper) {
+        let object = &component["template"];
+        let [version, kind] = ["apiVersion", "kind"].map(|field| object[field].as_str().unwrap_or_default());
+        match (component["podSets"].as_array().filter(|all| !all.is_empty()), kinds.any(version, kind)) {
+            (Some(declared), _) => {
+                for set in declared.iter().take(MAX_POD_SETS + 1) {
+                    let (path, count) =
+                        (Path::from(set["path"].as_str().unwrap_or_default()), set["replicas"].as_i64());
+                    let template =
+                        json!({ "metadata": path.get(component)["metadata"], "spec": path.get(component)["spec"] });
+                    sets.push(Set::new(String::new(), &template, count.unwrap_or(1), place.join(&path))?);
+                }
+            }
+            (None, Some(kind)) if kind.gates == Some(Gates::Own) => {
+                let template = json!({ "metadata": object["metadata"], "spec": object["spec"] });
+                sets.push(Set::new(String::new(), &template, 1, place.child("template"))?);
+            }
+            (None, Some(kind)) if kind.wraps.is_none() && kind.gates != Some(Gates::EachGroup) => {
+                let inner = kind.sets(object, &Scope::new(object)).map_err(|why| format!("{place}.template.{why}"))?;
+                let inner = inner.into_iter().filter(|set| set.missing.is_none());
+                sets.extend(inner.map(|set| Set { place: place.child("template").join(&set.place), ..set }));
+            }
+            (None, Some(_)) => return Err(format!("{place}.podSets: list the pods of this {kind}")),
+            (None, None) => {}
+        }
+    }
+    let name = wrapper["metadata"]["name"].as_str().unwrap_or("pods").replace('.', "-");
+    let named = |(index, set)| Set { name: shorten(&format!("{name}-{index}"), MAX_LABEL_VALUE), ..set };
+    Ok(sets.into_iter().enumerate().map(named).collect())
+}
+
+/// Its operator gives each set's pods what is in `podSetInfos`.
+pub fn steer(wrapper: &mut Value, templates: &[(&Set, Value)]) {
+    for place in Vec::from_iter(components(wrapper).map(|it| it.0)) {
+        let own = templates.iter().filter(|(set, _)| set.place.pointer().starts_with(&format!("{}/", place.pointer())));
+        let infos = Vec::from_iter(own.map(|(_, template)| {
+            let mut info = json!({});
+            ["metadata", "spec"]
+                .map(|it| &template[it])
+                .iter()
+                .filter(|it| it.is_object())
+                .for_each(|it| json_patch::merge(&mut info, it));
+            info
+        }));
+        place.child("podSetInfos").set(wrapper, if infos.is_empty() { Value::Null } else { infos.into() });
+    }
+}
+
+fn components(wrapper: &Value) -> impl Iterator<Item = (Path, &Value)> {
+    let all = wrapper["spec"]["components"].as_array().into_iter().flatten();
+    all.enumerate().map(|(index, it)| (Path::from("spec.components").child(index), it))
+}

@@ -1,0 +1,185 @@
+//! An object of any queued kind, read by that kind's description.
+
+use std::{ops::Deref, sync::Arc};
+
+use berth_api::{
+    kueue::PodSet,
+    names::{MAX_POD_SETS, QUEUE_NAME_LABEL},
+};
+use k8s_openapi::api::core::v1::PodTemplateSpec;
+use kube::{Client, ResourceExt, api::DynamicObject};
+use serde_json::{Value, json};
+
+use super::{Kind, Kinds, Path, Set, Wraps, components, expression::Scope, runtime};
+
+/// The annotation, and the scheduling gate of such a job's pods.
+pub const ELASTIC: &str = "kueue.x-k8s.io/elastic-job";
+
+pub struct Job {
+    pub kind: Arc<Kind>,
+    object: DynamicObject,
+    pub json: Value,
+    scope: Scope,
+    pub sets: Result<Vec<Set>, String>,
+}
+
+impl Deref for Job {
+    type Target = DynamicObject;
+
+    fn deref(&self) -> &DynamicObject {
+        &self.object
+    }
+}
+
+impl Job {
+    /// One that wraps a runtime has no sets until it is [completed](Self::complete).
+    pub fn new(kinds: &Kinds, kind: &Arc<Kind>, mut object: DynamicObject) -> Self {
+        object.metadata.managed_fields = None;
+        let json = json!(object);
+        let view = if kind.wraps == Some(Wraps::Runtime) { runtime::status_as_job_set(&json) } else { json.clone() };
+        let scope = Scope::new(&view);
+        let sets = match kind.wraps {
+            None => kind.sets(&json, &scope),
+            Some(Wraps::Components) => components::sets(kinds, &json),
+            Some(Wraps::Runtime) => Err("spec.runtimeRef has yet to be read".into()),
+        };
+        Self { kind: kind.clone(), object, json, scope, sets: sets.and_then(check) }
+    }
+
+    pub async fn complete(mut self, client: &Client) -> kube::Result<Self> {
+        if self.has_runtime() {
+            match runtime::fetch(client, &self.json).await? {
+                Ok(runtime) => self.use_runtime(&runtime),
+                Err(why) => self.sets = Err(why),
+            }
+        }
+        Ok(self)
+    }
+
+    pub(super) fn use_runtime(&mut self, runtime: &Value) {
+        let view = runtime::as_job_set(&self.json, runtime);
+        self.scope = Scope::new(&view);
+        self.sets = self.kind.sets(&view, &self.scope).and_then(check);
+    }
+
+    /// Trainer runs a job from its runtime as it first read it. `submitted` are the sets that were made of that.
+    pub fn keep(&mut self, submitted: &[PodSet]) {
+        let keep = |old: &PodSet| {
+            let new = self.sets().iter().find(|it| it.name == old.name);
+            let mut template = old.pod_template().ok()?;
+            // Patches can change these.
+            if let Some((spec, new)) = template.spec.as_mut().zip(new.and_then(|it| it.template.spec.clone())) {
+                (spec.node_selector, spec.affinity, spec.tolerations) =
+                    (new.node_selector, new.affinity, new.tolerations);
+            }
+            let left = new.filter(|it| it.count == old.count).map_or(old.count, |it| it.left);
+            Some(Set {
+                name: old.name.clone(),
+                template,
+                count: old.count,
+                left,
+                place: Path::default(),
+                missing: None,
+            })
+        };
+        if let Some(sets) = submitted.iter().map(keep).collect() {
+            self.sets = Ok(sets);
+        }
+    }
+
+    pub fn has_runtime(&self) -> bool {
+        self.kind.wraps == Some(Wraps::Runtime)
+    }
+
+    pub fn sets(&self) -> &[Set] {
+        self.sets.as_deref().unwrap_or_default()
+    }
+
+    pub fn queue_name(&self) -> Option<&String> {
+        self.labels().get(QUEUE_NAME_LABEL)
+    }
+
+    pub fn is_suspended(&self) -> bool {
+        self.kind.suspend.as_ref().is_some_and(|path| path.get(&self.json) == true)
+    }
+
+    pub fn is_elastic(&self) -> bool {
+        self.annotations().get(ELASTIC).is_some_and(|it| it == "true")
+    }
+
+    /// Whether it makes no pods of its own.
+    pub fn is_ignored(&self) -> bool {
+        self.scope.holds(self.kind.ignore.as_ref())
+    }
+
+    /// Whether its operator says that it still has pods.
+    pub fn is_active(&self) -> bool {
+        self.scope.holds(self.kind.active.as_ref())
+    }
+
+    /// `pods` is how many should be. A kind that cannot tell is always ready.
+    pub fn has_pods_ready(&self, pods: i64) -> bool {
+        self.kind.ready.is_none() || self.scope.with("pods", &pods.into()).holds(self.kind.ready.as_ref())
+    }
+
+    /// Whether it succeeded, once it has ended.
+    pub fn outcome(&self) -> Option<bool> {
+        let ends = [(true, &self.kind.succeeded), (false, &self.kind.failed)];
+        ends.into_iter().find(|it| self.scope.holds(it.1.as_ref())).map(|it| it.0)
+    }
+
+    /// Why it can never be queued as it is.
+    pub fn refusal(&self) -> Option<&String> {
+        let rule = self.kind.refuse.iter().find(|it| self.scope.holds(Some(&it.when))).map(|it| &it.message);
+        rule.or(self.sets.as_ref().err().filter(|_| !self.has_runtime()))
+    }
+
+    pub fn priority_class(&self) -> Option<&str> {
+        let own = self.kind.priority_class.as_ref().and_then(|path| path.get(&self.json).as_str());
+        let of_pods = self.sets().iter().filter_map(|set| set.template.spec.as_ref()?.priority_class_name.as_deref());
+        own.into_iter().chain(of_pods).find(|it| !it.is_empty())
+    }
+
+    /// The object with what may change of `templates`, which are in the order of its sets.
+    pub fn steered(&self, templates: &[PodTemplateSpec], is_starting: bool) -> Value {
+        let mut object = self.json.clone();
+        let steering = Vec::from_iter(self.sets().iter().zip(templates.iter().map(steering)));
+        match self.kind.wraps {
+            Some(Wraps::Runtime) => runtime::steer(&mut object, if is_starting { &steering } else { &[] }),
+            Some(Wraps::Components) => components::steer(&mut object, if is_starting { &steering } else { &[] }),
+            None => {
+                for (set, template) in steering {
+                    set.missing.iter().for_each(|it| set.place.set(&mut object, it.clone()));
+                    STEERED
+                        .map(Path::from)
+                        .iter()
+                        .for_each(|it| set.place.join(it).set(&mut object, it.get(&template).clone()));
+                }
+            }
+        }
+        object
+    }
+}
+
+/// The parts of a pod template that an admission changes.
+const STEERED: [&str; 4] = ["metadata.labels", "metadata.annotations", "spec.nodeSelector", "spec.tolerations"];
+
+/// A template with those parts alone.
+fn steering(template: &PodTemplateSpec) -> Value {
+    let (whole, mut parts) = (json!(template), json!({}));
+    let is_empty = |it: &Value| *it == json!({}) || *it == json!([]);
+    for path in STEERED.map(Path::from).iter().filter(|it| !is_empty(it.get(&whole))) {
+        path.set(&mut parts, path.get(&whole).clone());
+    }
+    parts
+}
+
+fn check(sets: Vec<Set>) -> Result<Vec<Set>, String> {
+    let twice = sets.iter().enumerate().find(|(index, set)| sets[..*index].iter().any(|it| it.name == set.name));
+    match twice {
+        Some((_, set)) => Err(format!("{}: another set of pods is named {:.64?}; rename it", set.place, set.name)),
+        None if sets.is_empty() => Err("it has no pod template; add one".into()),
+        None if sets.len() > MAX_POD_SETS => Err(format!("it has more than {MAX_POD_SETS} sets of pods; merge some")),
+        None => Ok(sets),
+    }
+}

@@ -1,0 +1,183 @@
+//! The kinds of object that are queued, as data: where their suspend flag, pod templates, counts and ends are.
+//!
+//! The chart reads the same file, for the controller's permissions and webhooks.
+
+mod ancestry;
+mod components;
+mod expression;
+mod job;
+mod path;
+mod runtime;
+mod sets;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+pub use ancestry::has_queued_ancestor;
+use anyhow::{Result, anyhow, ensure};
+use berth_api::report::decode;
+use expression::Expression;
+pub use job::*;
+use kube::api::ApiResource;
+pub use path::Path;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+pub use sets::Set;
+
+const BUILT_IN: &str = include_str!("../../../deploy/chart/files/kinds.yaml");
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Kind {
+    /// Its key in the file.
+    #[serde(skip)]
+    pub name: String,
+    pub api_version: String,
+    pub kind: String,
+    plural: String,
+    /// A kind has this or `gates`.
+    pub suspend: Option<Path>,
+    /// A second flag, which is only ever cleared.
+    pub also_resumes: Option<Path>,
+    pub gates: Option<Gates>,
+    wraps: Option<Wraps>,
+    /// Whether it can run with more pods than it started with.
+    #[serde(default)]
+    pub elastic: bool,
+    #[serde(default)]
+    pod_sets: Vec<sets::Rule>,
+    priority_class: Option<Path>,
+    /// The label that has its name on the batch Jobs that it makes, if those keep the node selector of an earlier run.
+    pub jobs_label: Option<String>,
+    pub frozen: Option<Frozen>,
+    ignore: Option<Expression>,
+    #[serde(default)]
+    refuse: Vec<Refusal>,
+    active: Option<Expression>,
+    ready: Option<Expression>,
+    succeeded: Option<Expression>,
+    failed: Option<Expression>,
+}
+
+/// It cannot be suspended, so its pods wait behind a scheduling gate. This is what is admitted together.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub enum Gates {
+    /// It is a pod.
+    Own,
+    EachPod,
+    AllPods,
+    /// A leader with its workers.
+    EachGroup,
+}
+
+/// Its pod templates are in other objects.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+enum Wraps {
+    Runtime,
+    Components,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Refusal {
+    when: Expression,
+    message: String,
+}
+
+/// A part whose change would make its operator start more pods.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Frozen {
+    pub at: Path,
+    /// The names of fields, at any depth.
+    #[serde(default)]
+    except: Vec<String>,
+}
+
+impl Frozen {
+    pub fn of(&self, job: &Value) -> Value {
+        self.strip(self.at.get(job))
+    }
+
+    fn strip(&self, value: &Value) -> Value {
+        match value {
+            Value::Array(all) => all.iter().map(|it| self.strip(it)).collect(),
+            Value::Object(all) => {
+                all.iter().filter(|it| !self.except.contains(it.0)).map(|(key, it)| (key, self.strip(it))).collect()
+            }
+            other => other.clone(),
+        }
+    }
+}
+
+impl Kind {
+    pub fn group(&self) -> &str {
+        group(&self.api_version)
+    }
+
+    pub fn resource(&self) -> ApiResource {
+        let version = self.api_version.rsplit('/').next().unwrap_or_default();
+        let [group, version, api_version, kind, plural] =
+            [self.group(), version, &self.api_version, &self.kind, &self.plural].map(String::from);
+        ApiResource { group, version, api_version, kind, plural }
+    }
+
+    /// `None` for one of Kubernetes' own.
+    pub fn crd(&self) -> Option<String> {
+        self.group().contains('.').then(|| format!("{}.{}", self.plural, self.group()))
+    }
+
+    pub fn is_batch_job(&self) -> bool {
+        (self.group(), &*self.kind) == ("batch", "Job")
+    }
+}
+
+pub fn group(api_version: &str) -> &str {
+    api_version.rsplit_once('/').map_or("", |it| it.0)
+}
+
+#[derive(Default)]
+pub struct Kinds {
+    /// Those that are not queued may still be parts of others.
+    known: Vec<Arc<Kind>>,
+    queued: Vec<Arc<Kind>>,
+}
+
+impl Kinds {
+    /// `own` is the operator's file, whose kinds are queued whether or not `frameworks` names them.
+    pub fn load(own: &str, frameworks: Option<&[String]>) -> Result<Self> {
+        let read = |text| serde_saphyr::from_str::<Option<Map<String, Value>>>(text).map(Option::unwrap_or_default);
+        let (own, mut kinds) = (read(own)?, Self::default());
+        for (name, value) in BTreeMap::from_iter(read(BUILT_IN)?.into_iter().chain(own.clone())) {
+            let kind = Kind { name: name.clone(), ..decode(&value).map_err(|why| anyhow!("{name}: {why}"))? };
+            ensure!(kind.suspend.is_some() != kind.gates.is_some(), "{name}: give the path of its flag as suspend");
+            let has_pods = !kind.pod_sets.is_empty() || kind.wraps.is_some() || kind.gates == Some(Gates::Own);
+            ensure!(has_pods, "{name}: give its podSets");
+            let twin = kinds.any(&kind.api_version, &kind.kind).map(|it| it.name.clone());
+            ensure!(twin.is_none(), "{name}: {} has this kind too; use that name", twin.unwrap_or_default());
+            let kind = Arc::new(kind);
+            let is_queued = own.contains_key(&name) || frameworks.is_none_or(|all| all.contains(&name));
+            kinds.queued.extend(is_queued.then(|| kind.clone()));
+            kinds.known.push(kind);
+        }
+        Ok(kinds)
+    }
+
+    pub fn queued(&self) -> &[Arc<Kind>] {
+        &self.queued
+    }
+
+    /// Among those that are queued, in whichever version.
+    pub fn find(&self, api_version: &str, kind: &str) -> Option<&Arc<Kind>> {
+        self.queued.iter().find(|it| it.kind == kind && it.group() == group(api_version))
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Arc<Kind>> {
+        self.known.iter().find(|it| it.name == name)
+    }
+
+    fn any(&self, api_version: &str, kind: &str) -> Option<&Arc<Kind>> {
+        self.known.iter().find(|it| it.kind == kind && it.group() == group(api_version))
+    }
+}

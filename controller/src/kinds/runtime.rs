@@ -1,0 +1,102 @@
+//! Kubeflow's TrainJob, whose pods are those of a JobSet that Trainer makes from it and a runtime.
+
+use kube::{
+    Api, Client,
+    api::{ApiResource, DynamicObject, GroupVersionKind},
+};
+use serde_json::{Value, json};
+
+use super::{Path, Set};
+
+const GROUP: &str = "trainer.kubeflow.org";
+const ANCESTOR_LABEL: &str = "trainer.kubeflow.org/trainjob-ancestor-step";
+/// Kueue's, so that the one patch is kept across a move.
+const MANAGER: &str = "kueue.x-k8s.io/manager";
+/// The name of the job, and of the container, that trains.
+const NODE: &str = "node";
+
+/// The inner error is for the job's owner.
+pub async fn fetch(client: &Client, job: &Value) -> kube::Result<Result<Value, String>> {
+    let text = |path| Path::from(path).get(job).as_str();
+    let name = text("spec.runtimeRef.name").unwrap_or_default();
+    let resource = |kind| ApiResource::from_gvk(&GroupVersionKind::gvk(GROUP, "v1alpha1", kind));
+    let (kind, api): (_, Api<DynamicObject>) = match text("spec.runtimeRef.kind") {
+        Some(kind @ "TrainingRuntime") => (
+            kind,
+            Api::namespaced_with(client.clone(), text("metadata.namespace").unwrap_or_default(), &resource(kind)),
+        ),
+        _ => ("ClusterTrainingRuntime", Api::all_with(client.clone(), &resource("ClusterTrainingRuntime"))),
+    };
+    let is_name = !name.is_empty() && name.chars().all(|it| it.is_ascii_alphanumeric() || "-.".contains(it));
+    let found = if is_name { api.get_opt(name).await? } else { None };
+    Ok(found.map(|it| it.data).ok_or_else(|| format!("spec.runtimeRef: {kind} {name:.253?} does not exist; create it")))
+}
+
+pub fn status_as_job_set(job: &Value) -> Value {
+    let mut view = job.clone();
+    Path::from("status.replicatedJobsStatus").set(&mut view, job["status"]["jobsStatus"].clone());
+    view
+}
+
+pub fn as_job_set(job: &Value, runtime: &Value) -> Value {
+    let (policy, trainer) = (&runtime["spec"]["mlPolicy"], &job["spec"]["trainer"]);
+    let mut jobs = runtime["spec"]["template"]["spec"]["replicatedJobs"].as_array().cloned().unwrap_or_default();
+    let patches = list(&job["spec"]["runtimePatches"]).iter().filter(|it| it["manager"] != MANAGER);
+    let patches =
+        Vec::from_iter(patches.flat_map(|it| list(&it["trainingRuntimeSpec"]["template"]["spec"]["replicatedJobs"])));
+    let (is_mpi, launcher_trains) = (!policy["mpi"].is_null(), policy["mpi"]["runLauncherAsNode"] == true);
+    for replicated in &mut jobs {
+        let name = replicated["name"].clone();
+        for patch in patches.iter().filter(|it| it["name"] == name) {
+            // Nothing else of a patch bears on quota or on the choice of a flavor.
+            for field in ["nodeSelector", "affinity", "tolerations"] {
+                let path = Path::from("template.spec.template.spec").child(field);
+                let mut merged = path.get(replicated).clone();
+                Some(path.get(patch))
+                    .filter(|it| !it.is_null())
+                    .into_iter()
+                    .for_each(|it| json_patch::merge(&mut merged, it));
+                path.set(replicated, merged);
+            }
+        }
+        let is_trainer = replicated["template"]["metadata"]["labels"][ANCESTOR_LABEL] == "trainer";
+        let (asked, usual) = (trainer["numNodes"].as_i64(), policy["numNodes"].as_i64().unwrap_or(1));
+        let own = replicated["template"]["spec"]["parallelism"].as_i64().unwrap_or(1);
+        let count = match asked {
+            Some(asked) if is_mpi && name == NODE => (asked - i64::from(launcher_trains)).max(1),
+            Some(asked) if is_trainer && !is_mpi => asked,
+            _ if is_trainer && !policy.is_null() => usual,
+            _ => own,
+        };
+        for field in ["template.spec.parallelism", "template.spec.completions"] {
+            Path::from(field).set(replicated, count.into());
+        }
+        if is_trainer {
+            Path::from("replicas").set(replicated, 1.into());
+        }
+        let trains = (is_trainer || launcher_trains && name == NODE) && trainer["resourcesPerNode"].is_object();
+        let containers =
+            replicated.pointer_mut("/template/spec/template/spec/containers").and_then(Value::as_array_mut);
+        for container in containers.into_iter().flatten().filter(|it| trains && it["name"] == NODE) {
+            json_patch::merge(container, &json!({ "resources": trainer["resourcesPerNode"] }));
+        }
+    }
+    let mut view = status_as_job_set(job);
+    Path::from("spec.replicatedJobs").set(&mut view, jobs.into());
+    Path::from("spec.failurePolicy").set(&mut view, runtime["spec"]["template"]["spec"]["failurePolicy"].clone());
+    view
+}
+
+/// By a patch of the runtime.
+pub fn steer(job: &mut Value, templates: &[(&Set, Value)]) {
+    let patch =
+        |(set, template): &(&Set, Value)| json!({ "name": set.name, "template": { "spec": { "template": template } } });
+    let spec = json!({ "template": { "spec": { "replicatedJobs": Value::from_iter(templates.iter().map(patch)) } } });
+    let others = list(&job["spec"]["runtimePatches"]).iter().filter(|it| it["manager"] != MANAGER).cloned();
+    let all = others.chain([json!({ "manager": MANAGER, "trainingRuntimeSpec": spec })]).collect();
+    Path::from("spec.runtimePatches").set(job, all);
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], |all| all)
+}

@@ -1,0 +1,121 @@
+//! Finds an object's pod sets by its kind's rules.
+
+use berth_api::{names::MAX_POD_SETS, report::decode};
+use k8s_openapi::api::core::v1::PodTemplateSpec;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    Kind, Path,
+    expression::{Expression, Scope},
+};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Rule {
+    /// The one value that gives a set, or the list or map whose values each give one. Other paths start there.
+    at: Option<Path>,
+    each: Option<Path>,
+    when: Option<Expression>,
+    name: Option<Expression>,
+    template: Path,
+    otherwise: Option<Otherwise>,
+    count: Option<Expression>,
+    left: Option<Expression>,
+    #[serde(default)]
+    sidecars: Vec<Sidecar>,
+}
+
+/// The pod that the operator makes where the object has no template.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Otherwise {
+    image: Expression,
+    container: serde_json::Map<String, Value>,
+}
+
+/// A container that the operator adds.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Sidecar {
+    name: String,
+    when: Expression,
+    resources_at: Option<Path>,
+    resources: Value,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Set {
+    pub name: String,
+    /// With its sidecars.
+    pub template: PodTemplateSpec,
+    /// The most pods that run at once, and the most that will from now on.
+    pub count: i32,
+    pub left: i32,
+    /// Where the template is.
+    pub place: Path,
+    /// What is put there before the job starts, if the object has none.
+    pub missing: Option<Value>,
+}
+
+impl Set {
+    pub fn new(name: String, template: &Value, count: i64, place: Path) -> Result<Self, String> {
+        let template: PodTemplateSpec =
+            decode(template).map_err(|why| format!("{place} is no pod template: {why:.200}"))?;
+        let count = i32::try_from(count).ok().filter(|it| *it >= 0);
+        let count = count.ok_or_else(|| format!("{place}: give it a number of pods from 0 to 2^31 - 1"))?;
+        Ok(Self { name, template, count, left: count, place, missing: None })
+    }
+}
+
+impl Kind {
+    pub(super) fn sets(&self, object: &Value, scope: &Scope) -> Result<Vec<Set>, String> {
+        let mut sets = Vec::new();
+        for rule in &self.pod_sets {
+            let items = match rule.each.as_ref().map(|path| (path, path.get(object))) {
+                None => vec![(None, rule.at.clone().unwrap_or_default())],
+                Some((path, Value::Object(all))) => {
+                    all.keys().map(|key| (Some(key.clone()), path.child(key))).collect()
+                }
+                Some((path, list)) => {
+                    (0..list.as_array().map_or(0, Vec::len)).map(|it| (None, path.child(it))).collect()
+                }
+            };
+            // One too many is enough to refuse it.
+            for (key, place) in items.into_iter().take(MAX_POD_SETS + 1) {
+                sets.extend(rule.apply(key, &place, object, scope)?);
+            }
+        }
+        Ok(sets)
+    }
+}
+
+impl Rule {
+    fn apply(&self, key: Option<String>, place: &Path, object: &Value, scope: &Scope) -> Result<Option<Set>, String> {
+        let (item, scope) = (place.get(object), scope.with("it", place.get(object)));
+        if self.when.is_some() && !scope.holds(self.when.as_ref()) {
+            return Ok(None);
+        }
+        let unknown = |what| format!("{place}: the {what} of its pods cannot be told; complete it");
+        let name = self.name.as_ref().map(|it| scope.text(it).ok_or_else(|| unknown("name"))).transpose()?;
+        let name = name.or(key).map_or("main".into(), |it| it.to_lowercase());
+        let count = self.count.as_ref().map_or(Some(1), |it| scope.number(it)).ok_or_else(|| unknown("number"))?;
+        let missing = self.otherwise.as_ref().filter(|_| self.template.get(item).is_null()).map(|it| {
+            let mut container = it.container.clone();
+            container.insert("image".into(), json!(scope.text(&it.image)));
+            json!({ "spec": { "containers": [container], "restartPolicy": "Never" } })
+        });
+        let mut template = missing.clone().unwrap_or_else(|| self.template.get(item).clone());
+        let place = place.join(&self.template);
+        let containers = template.pointer_mut("/spec/containers").and_then(Value::as_array_mut);
+        let containers = containers.ok_or_else(|| format!("{place}.spec.containers is missing; add it"))?;
+        for sidecar in self.sidecars.iter().filter(|it| scope.holds(Some(&it.when))) {
+            let given = sidecar.resources_at.as_ref().map(|it| it.get(item)).filter(|it| !it.is_null());
+            containers.push(json!({ "name": sidecar.name, "resources": given.unwrap_or(&sidecar.resources) }));
+        }
+        let left = self.left.as_ref().and_then(|it| scope.with("count", &count.into()).number(it));
+        let set = Set::new(name, &template, count, place)?;
+        let left = left.and_then(|it| it.clamp(0, count).try_into().ok()).unwrap_or(set.count);
+        Ok(Some(Set { left, missing, ..set }))
+    }
+}

@@ -1,0 +1,130 @@
+use serde_json::json;
+
+use super::*;
+
+fn read(kinds: &Kinds, object: Value) -> Job {
+    let kind = kinds.find(object["apiVersion"].as_str().unwrap(), object["kind"].as_str().unwrap()).unwrap();
+    Job::new(kinds, kind, serde_json::from_value(object).unwrap())
+}
+
+fn sizes(job: &Job) -> String {
+    let all = job
+        .sets
+        .as_ref()
+        .map(|all| Vec::from_iter(all.iter().map(|it| format!("{}:{}/{}", it.name, it.left, it.count))));
+    all.map_or_else(String::clone, |all| all.join(" "))
+}
+
+fn object(api_version: &str, kind: &str, spec: Value, status: Value) -> Value {
+    json!({ "apiVersion": api_version, "kind": kind, "metadata": { "name": "j" }, "spec": spec, "status": status })
+}
+
+fn template() -> Value {
+    json!({ "spec": { "containers": [{ "name": "node", "image": "i", "resources": { "limits": { "cpu": "1" } } }] } })
+}
+
+#[test]
+fn each_of_kubeflows_kinds_has_its_roles_in_its_own_field() {
+    let kinds = Kinds::load("", None).unwrap();
+    for (kind, field) in
+        [("PyTorch", "pytorch"), ("TF", "tf"), ("XGBoost", "xgb"), ("Paddle", "paddle"), ("JAX", "jax"), ("MPI", "mpi")]
+    {
+        let roles = json!({ "PS": { "template": template() }, "Worker": { "replicas": 3, "template": template() } });
+        let status =
+            json!({ "conditions": [{ "type": "Running", "status": "False" }, { "type": "Failed", "status": "True" }] });
+        let job = read(
+            &kinds,
+            object("kubeflow.org/v1", &format!("{kind}Job"), json!({ format!("{field}ReplicaSpecs"): roles }), status),
+        );
+        assert_eq!((&*sizes(&job), job.outcome(), job.has_pods_ready(4)), ("ps:1/1 worker:3/3", Some(false), false));
+    }
+}
+
+#[test]
+fn a_job_set_counts_its_jobs_pods_less_those_that_have_succeeded() {
+    let kinds = Kinds::load("", None).unwrap();
+    let with = |replicas: i64, status| {
+        let job = json!({ "spec": { "parallelism": 4, "completions": 2, "template": template() } });
+        let spec = json!({ "replicatedJobs": [{ "name": "w", "replicas": replicas, "template": job }] });
+        read(&kinds, object("jobset.x-k8s.io/v1alpha2", "JobSet", spec, json!({ "replicatedJobsStatus": status })))
+    };
+    let running = with(3, json!([{ "name": "w", "succeeded": 1, "ready": 2, "active": 2 }]));
+    assert_eq!((&*sizes(&running), running.has_pods_ready(6), running.is_active()), ("w:4/6", true, true));
+    assert_eq!([3, 0].map(|replicas| sizes(&with(replicas, json!([])))), ["w:6/6", "w:0/0"]);
+    assert!(sizes(&with(1 << 40, json!([]))).contains("from 0 to 2^31 - 1"));
+    assert!(sizes(&with(i64::MAX, json!([]))).contains("the number of its pods cannot be told"));
+}
+
+#[test]
+fn what_kuberay_adds_is_counted() {
+    let kinds = Kinds::load("", None).unwrap();
+    let workers =
+        json!([{ "groupName": "tpu", "replicas": 1, "minReplicas": 2, "numOfHosts": 4, "template": template() }]);
+    let cluster = json!({ "headGroupSpec": { "template": template() }, "workerGroupSpecs": workers });
+    let job = |spec| read(&kinds, object("ray.io/v1", "RayJob", spec, json!({})));
+    let plain = job(json!({ "rayClusterSpec": cluster, "shutdownAfterJobFinishes": true }));
+    assert_eq!((&*sizes(&plain), plain.refusal(), plain.is_active()), ("head:1/1 tpu:8/8 submitter:1/1", None, false));
+    let templates = Vec::from_iter(plain.sets().iter().map(|it| it.template.clone()));
+    assert_eq!(plain.steered(&templates, true)["spec"]["submitterPodTemplate"]["spec"]["containers"][0]["image"], "i");
+    let sidecar = job(json!({ "rayClusterSpec": cluster, "submissionMode": "SidecarMode" }));
+    assert_eq!(
+        (&*sizes(&sidecar), sidecar.sets()[0].template.spec.as_ref().unwrap().containers.len()),
+        ("head:1/1 tpu:8/8", 2)
+    );
+    assert!(sidecar.refusal().unwrap().contains("shutdownAfterJobFinishes"));
+    assert!(job(json!({ "clusterSelector": { "a": "b" } })).is_ignored());
+}
+
+#[test]
+fn a_train_job_has_its_runtimes_pods_at_its_own_size() {
+    let kinds = Kinds::load("", None).unwrap();
+    let replicated = |name, step| {
+        let metadata = json!({ "labels": { "trainer.kubeflow.org/trainjob-ancestor-step": step } });
+        json!({ "name": name, "template": { "metadata": metadata, "spec": { "template": template() } } })
+    };
+    let with = |policy, jobs: [Value; 2]| {
+        let spec = json!({ "trainer": { "numNodes": 4, "resourcesPerNode": { "limits": { "cpu": "8" } } } });
+        let mut job = read(&kinds, object("trainer.kubeflow.org/v1alpha1", "TrainJob", spec, json!({})));
+        job.use_runtime(&json!({ "spec": { "mlPolicy": policy, "template": { "spec": { "replicatedJobs": jobs } } } }));
+        let cpu = |set: &Set| json!(set.template)["spec"]["containers"][0]["resources"]["limits"]["cpu"].take();
+        (sizes(&job), Value::from_iter(job.sets().iter().map(cpu)))
+    };
+    let torch =
+        with(json!({ "torch": {} }), [replicated("data", "dataset-initializer"), replicated("node", "trainer")]);
+    assert_eq!(torch, ("data:1/1 node:4/4".into(), json!(["1", "8"])));
+    let mpi = with(
+        json!({ "mpi": { "runLauncherAsNode": true } }),
+        [replicated("launcher", "trainer"), replicated("node", "")],
+    );
+    assert_eq!(mpi, ("launcher:1/1 node:3/3".into(), json!(["8", "8"])));
+}
+
+#[test]
+fn a_wrapper_has_the_pods_that_its_components_declare_or_imply() {
+    let kinds = Kinds::load("", None).unwrap();
+    let declared = json!({ "template": { "kind": "Odd", "pods": template() }, "podSets": [{ "path": "template.pods", "replicas": 5 }] });
+    let implied = json!({ "template": object("apps/v1", "Deployment", json!({ "replicas": 2, "template": template() }), json!({})) });
+    let spec = json!({ "components": [{ "template": { "kind": "Service" } }, declared, implied] });
+    let job = read(&kinds, object("workload.codeflare.dev/v1beta2", "AppWrapper", spec, json!({})));
+    assert_eq!(sizes(&job), "j-0:5/5 j-1:2/2");
+    let templates =
+        ["a", "b"].map(|it| serde_json::from_value(json!({ "spec": { "nodeSelector": { "pool": it } } })).unwrap());
+    let infos = |index: usize| job.steered(&templates, true)["spec"]["components"][index]["podSetInfos"].take();
+    assert_eq!([infos(0), infos(2)], [Value::Null, json!([{ "nodeSelector": { "pool": "b" } }])]);
+}
+
+#[test]
+fn a_mistake_in_a_description_is_named() {
+    let with =
+        |rest: &str| Kinds::load(&format!("mine: {{apiVersion: a.b/v1, kind: K, plural: ks, {rest}}}"), Some(&[]));
+    assert_eq!(with("suspend: spec.held, podSets: [{template: spec.pod}]").unwrap().queued().len(), 1);
+    for (rest, words) in [
+        ("podSets: [{template: a}]", "mine: give the path of its flag"),
+        ("suspend: a", "mine: give its podSets"),
+        ("suspend: a, podSets: [{template: a, count: '1 +'}]", "mine: podSets[0].count: it is not CEL"),
+        ("suspend: a, podsets: []", "unknown field `podsets`"),
+    ] {
+        let error = with(rest).err().unwrap().to_string();
+        assert!(error.contains(words), "{error}");
+    }
+}

@@ -1,0 +1,222 @@
+# The kinds that Berth queues, under the names that Kueue's integrations.frameworks has for them. docs/kinds.md has the format.
+batch/job:
+  apiVersion: batch/v1
+  kind: Job
+  plural: jobs
+  suspend: spec.suspend
+  elastic: true
+  podSets:
+    - at: spec
+      template: template
+      count: "least(it.?parallelism.orValue(1), it.?completions.orValue(2147483647))"
+      left: "it.?completions.orValue(count) - job.?status.?succeeded.orValue(0)"
+  # Pods that have succeeded count, or a job of many short pods would never have all of them ready at once.
+  ready: >-
+    job.status.?ready.orValue(0) + job.status.?succeeded.orValue(0)
+    + size(job.status.?uncountedTerminatedPods.?succeeded.orValue([])) >= pods
+  succeeded: "'Complete' in conditions"
+  failed: "'Failed' in conditions"
+
+pod: {apiVersion: v1, kind: Pod, plural: pods, gates: Own}
+
+deployment:
+  apiVersion: apps/v1
+  kind: Deployment
+  plural: deployments
+  gates: EachPod
+  podSets:
+    - {at: spec, template: template, count: &replicas "it.?replicas.orValue(1)"}
+
+statefulset:
+  apiVersion: apps/v1
+  kind: StatefulSet
+  plural: statefulsets
+  gates: AllPods
+  podSets:
+    - {at: spec, template: template, count: *replicas}
+
+leaderworkerset.x-k8s.io/leaderworkerset:
+  apiVersion: leaderworkerset.x-k8s.io/v1
+  kind: LeaderWorkerSet
+  plural: leaderworkersets
+  gates: EachGroup
+  podSets:
+    - {at: spec.leaderWorkerTemplate, when: has(it.leaderTemplate), name: "'leader'", template: leaderTemplate}
+    - at: spec.leaderWorkerTemplate
+      name: "has(it.leaderTemplate) ? 'worker' : 'main'"
+      template: workerTemplate
+      count: "it.?size.orValue(1) - (has(it.leaderTemplate) ? 1 : 0)"
+
+jobset.x-k8s.io/jobset:
+  apiVersion: jobset.x-k8s.io/v1alpha2
+  kind: JobSet
+  plural: jobsets
+  suspend: spec.suspend
+  jobsLabel: &jobs jobset.sigs.k8s.io/jobset-name
+  podSets: &replicated
+    - each: spec.replicatedJobs
+      name: it.name
+      template: template.spec.template
+      count: >-
+        it.?replicas.orValue(1) * least(it.template.spec.?parallelism.orValue(1), it.template.spec.?completions.orValue(2147483647))
+      # A failure policy may run them all again.
+      left: >-
+        has(job.spec.failurePolicy) ? count : count - count / it.?replicas.orValue(1)
+        * job.status.replicatedJobsStatus.filter(one, one.name == it.name)[0].succeeded
+  active: job.status.replicatedJobsStatus.exists(one, one.active > 0)
+  ready: >-
+    job.spec.replicatedJobs.all(it, job.status.replicatedJobsStatus.exists(one,
+      one.name == it.name && one.ready + one.succeeded >= it.?replicas.orValue(1)))
+  succeeded: "'Completed' in conditions"
+  failed: "'Failed' in conditions"
+
+# Its runtime is read and completed as Trainer does. The expressions see the JobSet that would result.
+trainer.kubeflow.org/trainjob:
+  apiVersion: trainer.kubeflow.org/v1alpha1
+  kind: TrainJob
+  plural: trainjobs
+  suspend: spec.suspend
+  wraps: Runtime
+  jobsLabel: *jobs
+  podSets: *replicated
+  active: job.status.replicatedJobsStatus.exists(one, one.?active.orValue(0) > 0)
+  ready: >-
+    job.spec.replicatedJobs.all(it, job.status.replicatedJobsStatus.exists(one,
+      one.name == it.name && one.?ready.orValue(0) + one.?succeeded.orValue(0) >= it.?replicas.orValue(1)))
+  succeeded: "'Complete' in conditions"
+  failed: "'Failed' in conditions"
+
+kubeflow.org/pytorchjob: &kubeflow
+  apiVersion: kubeflow.org/v1
+  kind: PyTorchJob
+  plural: pytorchjobs
+  suspend: spec.runPolicy.suspend
+  priorityClass: spec.runPolicy.schedulingPolicy.priorityClass
+  podSets:
+    - {each: spec.pytorchReplicaSpecs, template: template, count: *replicas}
+  active: job.status.replicaStatuses.exists(role, job.status.replicaStatuses[role].?active.orValue(0) > 0)
+  ready: "'Running' in conditions"
+  succeeded: "'Succeeded' in conditions"
+  failed: "'Failed' in conditions"
+kubeflow.org/tfjob:
+  <<: *kubeflow
+  kind: TFJob
+  plural: tfjobs
+  podSets:
+    - {each: spec.tfReplicaSpecs, template: template, count: *replicas}
+kubeflow.org/xgboostjob:
+  <<: *kubeflow
+  kind: XGBoostJob
+  plural: xgboostjobs
+  podSets:
+    - {each: spec.xgbReplicaSpecs, template: template, count: *replicas}
+kubeflow.org/paddlejob:
+  <<: *kubeflow
+  kind: PaddleJob
+  plural: paddlejobs
+  podSets:
+    - {each: spec.paddleReplicaSpecs, template: template, count: *replicas}
+kubeflow.org/jaxjob:
+  <<: *kubeflow
+  kind: JAXJob
+  plural: jaxjobs
+  podSets:
+    - {each: spec.jaxReplicaSpecs, template: template, count: *replicas}
+kubeflow.org/mpijob:
+  <<: *kubeflow
+  apiVersion: kubeflow.org/v2beta1
+  kind: MPIJob
+  plural: mpijobs
+  podSets:
+    - {each: spec.mpiReplicaSpecs, template: template, count: *replicas}
+
+ray.io/raycluster:
+  apiVersion: ray.io/v1
+  kind: RayCluster
+  plural: rayclusters
+  suspend: spec.suspend
+  elastic: true
+  podSets:
+    - &head
+      at: spec
+      name: "'head'"
+      template: headGroupSpec.template
+      sidecars:
+        - &autoscaler
+          name: autoscaler
+          when: it.enableInTreeAutoscaling
+          resourcesAt: autoscalerOptions.resources
+          resources: {limits: {cpu: 500m, memory: 512Mi}}
+    - &workers
+      each: spec.workerGroupSpecs
+      name: it.groupName
+      template: template
+      # KubeRay runs no fewer than minReplicas, whatever replicas says.
+      count: "greatest(it.?replicas.orValue(1), it.?minReplicas.orValue(0)) * greatest(it.?numOfHosts.orValue(1), 1)"
+  refuse:
+    - when: job.spec.enableInTreeAutoscaling && !('kueue.x-k8s.io/elastic-job' in job.metadata.?annotations.orValue({}))
+      message: 'spec.enableInTreeAutoscaling needs the annotation kueue.x-k8s.io/elastic-job: "true"'
+  active: &serving job.status.state == 'ready'
+  ready: *serving
+
+ray.io/rayjob:
+  apiVersion: ray.io/v1
+  kind: RayJob
+  plural: rayjobs
+  suspend: spec.suspend
+  ignore: size(job.spec.clusterSelector) > 0 && !has(job.spec.rayClusterSpec)
+  podSets:
+    - <<: *head
+      at: spec.rayClusterSpec
+      sidecars:
+        - name: ray-job-submitter
+          when: job.spec.submissionMode == 'SidecarMode'
+          resources: &submitter {requests: {cpu: 500m, memory: 200Mi}, limits: {cpu: "1", memory: 1Gi}}
+    - {<<: *workers, each: spec.rayClusterSpec.workerGroupSpecs}
+    - at: spec
+      when: it.?submissionMode.orValue('K8sJobMode') == 'K8sJobMode'
+      name: "'submitter'"
+      template: submitterPodTemplate
+      otherwise:
+        image: it.rayClusterSpec.headGroupSpec.template.spec.containers[0].image
+        container: {name: ray-job-submitter, resources: *submitter}
+  refuse:
+    - when: "!job.spec.?shutdownAfterJobFinishes.orValue(false)"
+      message: set spec.shutdownAfterJobFinishes to true, or its cluster would outlast its quota
+    - when: size(job.spec.clusterSelector) > 0
+      message: give spec.clusterSelector or spec.rayClusterSpec, and not both
+    - when: job.spec.rayClusterSpec.enableInTreeAutoscaling
+      message: &fixed-size remove enableInTreeAutoscaling, which only an elastic RayCluster may have
+  active: "!(job.status.jobDeploymentStatus in ['', 'Suspended'])"
+  ready: job.status.rayClusterStatus.state == 'ready'
+  succeeded: job.status.jobDeploymentStatus == 'Complete' && job.status.?jobStatus.orValue('') == 'SUCCEEDED'
+  failed: job.status.jobDeploymentStatus in ['Complete', 'Failed', 'ValidationFailed']
+
+ray.io/rayservice:
+  apiVersion: ray.io/v1
+  kind: RayService
+  plural: rayservices
+  # Since KubeRay 1.7. The flag in rayClusterConfig is read only when a cluster is made.
+  suspend: spec.suspend
+  alsoResumes: spec.rayClusterConfig.suspend
+  # KubeRay would start a second cluster beside the first.
+  frozen: {at: spec.rayClusterConfig, except: [replicas, minReplicas, maxReplicas, scaleStrategy, suspend]}
+  podSets:
+    - {<<: *head, at: spec.rayClusterConfig}
+    - {<<: *workers, each: spec.rayClusterConfig.workerGroupSpecs}
+  refuse:
+    - {when: job.spec.rayClusterConfig.enableInTreeAutoscaling, message: *fixed-size}
+  active: "'Ready' in conditions"
+  ready: "'Ready' in conditions"
+
+# Its pod sets are those that its components declare, or else those of their kinds.
+workload.codeflare.dev/appwrapper:
+  apiVersion: workload.codeflare.dev/v1beta2
+  kind: AppWrapper
+  plural: appwrappers
+  suspend: spec.suspend
+  wraps: Components
+  active: "'QuotaReserved' in conditions"
+  ready: "'PodsReady' in conditions"
+  succeeded: job.status.phase == 'Succeeded'
+  failed: job.status.phase == 'Failed' && !('ResourcesDeployed' in conditions)

@@ -1,0 +1,77 @@
+{{/* The webhooks that hold jobs and pods. While Berth is down these are refused rather than let past their quota, so
+     nothing else may come to them. */}}
+{{- define "berth.jobWebhooks" -}}
+{{- $config := include "berth.config" . | fromYaml }}
+{{- $kinds := include "berth.kinds" . | fromJson }}
+{{- $system := list "kube-system" "kube-public" "kube-node-lease" .Release.Namespace }}
+{{- $managed := deepCopy (default dict $config.managedJobsNamespaceSelector) }}
+{{- $others := dict "key" "kubernetes.io/metadata.name" "operator" "NotIn" "values" $system }}
+{{- $_ := set $managed "matchExpressions" (append (default list $managed.matchExpressions) $others) }}
+{{- $defaulted := deepCopy $managed }}
+{{- if not $config.manageJobsWithoutQueueName }}
+{{- $_ := set $defaulted "matchExpressions" (append $managed.matchExpressions (dict "key" "berth.dev/default-queue" "operator" "Exists")) }}
+{{- end }}
+{{- $rules := list }}
+{{- $owners := list "v1/Node" "apps/DaemonSet" }}
+{{- range omit $kinds "pod" }}
+{{- if .queued }}
+{{- $rules = append $rules (dict "apiGroups" (list .group) "apiVersions" (list .version) "resources" (list .plural) "operations" (list "CREATE" "UPDATE")) }}
+{{- $owners = append $owners (printf "%s/%s" .group .kind) }}
+{{- end }}
+{{- end }}
+{{- $pods := dict "apiGroups" (list "") "apiVersions" (list "v1") "resources" (list "pods") "operations" (list "CREATE" "UPDATE") }}
+{{- $queue := `metadata.?labels[?"kueue.x-k8s.io/queue-name"]` -}}
+- name: jobs.berth.dev
+  {{- include "berth.jobWebhook" (list . "job" $managed $rules) | nindent 2 }}
+    # So that finalizers can be removed, and jobs deleted, while Berth is down.
+    - name: concerns-quota
+      expression: >-
+        oldObject == null
+        || object.spec != oldObject.spec
+        || ["queue-name", "priority-class", "max-exec-time-seconds"].exists(key,
+          object.metadata.?labels[?"kueue.x-k8s.io/" + key] != oldObject.metadata.?labels[?"kueue.x-k8s.io/" + key])
+        || object.metadata.?annotations[?"kueue.x-k8s.io/elastic-job"] != oldObject.metadata.?annotations[?"kueue.x-k8s.io/elastic-job"]
+  objectSelector:
+    matchExpressions:
+      - {key: kueue.x-k8s.io/queue-name, operator: Exists}
+- name: gates.berth.dev
+  {{- include "berth.jobWebhook" (list . "job" $managed (list (merge (dict "resources" (list "pods" "pods/resize")) $pods))) | nindent 2 }}
+    - name: is-queued
+      expression: >-
+        object.{{ $queue }}.hasValue()
+        || (oldObject == null ? object.metadata.?annotations[?"kueue.x-k8s.io/pod-suspending-parent"] : oldObject.{{ $queue }}).hasValue()
+        || oldObject == null && object.metadata.?annotations[?"berth.dev/elastic"].hasValue()
+    - name: concerns-quota
+      expression: >-
+        oldObject == null
+        || request.?subResource.orValue("") == "resize"
+        || object.spec.?schedulingGates != oldObject.spec.?schedulingGates
+        || ["queue-name", "managed", "max-exec-time-seconds", "pod-group-name", "pod-group-total-count", "role-hash", "pod-suspending-parent"]
+          .map(name, "kueue.x-k8s.io/" + name).exists(key,
+            object.metadata.?labels[?key] != oldObject.metadata.?labels[?key]
+            || object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key])
+- name: unlabelled.berth.dev
+  {{- include "berth.jobWebhook" (list . "unlabelled" $defaulted ($kinds.pod.queued | ternary (append $rules $pods) $rules)) | nindent 2 }}
+    - name: lacks-or-loses-the-label
+      expression: "!object.{{ replace `"` `'` $queue }}.hasValue() && (oldObject == null || oldObject.{{ replace `"` `'` $queue }}.hasValue())"
+    # Its owner has been here, or is older than the default queue.
+    - name: is-no-part-of-a-job
+      expression: >-
+        !object.metadata.?ownerReferences.orValue([]).exists(it,
+          it.apiVersion.split("/")[0] + "/" + it.kind in {{ toJson $owners }})
+{{- end }}
+
+{{/* What they share, up to their own conditions. Takes the root context, the path, the namespaces and the rules. */}}
+{{- define "berth.jobWebhook" -}}
+{{- $namespace := (index . 0).Release.Namespace -}}
+admissionReviewVersions: [v1]
+sideEffects: None
+failurePolicy: Fail
+clientConfig:
+  service: {name: berth-webhook, namespace: {{ quote $namespace }}, path: /mutate-{{ index . 1 }}}
+namespaceSelector: {{ toJson (index . 2) }}
+rules: {{ toJson (index . 3) }}
+matchConditions:
+  - name: not-the-controller
+    expression: request.userInfo.username != "system:serviceaccount:{{ $namespace }}:berth-controller"
+{{- end }}

@@ -1,0 +1,152 @@
+//! Pods, groups of them, Deployments and StatefulSets, on real kubelets.
+
+use serde_json::{Value, json};
+
+use super::{load, workload_of};
+use crate::rig::{
+    Audit, NODE_1, Stage, assert_refused, becomes, comes_to_say, each,
+    manifests::{Pod, kueue, queues},
+    text, until,
+};
+
+const QUEUE: &str = "kueue.x-k8s.io/queue-name";
+
+fn one() -> Pod {
+    Pod::new().limit("cpu", 1)
+}
+
+fn queued(name: &str, group: Option<&str>) -> Value {
+    let mut pod = one().named(name);
+    pod["metadata"]["labels"] = json!({ QUEUE: "lq" });
+    if let Some(group) = group {
+        pod["metadata"]["labels"]["kueue.x-k8s.io/pod-group-name"] = group.into();
+        pod["metadata"]["annotations"]["kueue.x-k8s.io/pod-group-total-count"] = "2".into();
+    }
+    pod
+}
+
+fn serving(kind: &str, replicas: u32) -> Value {
+    let template = json!({ "metadata": { "labels": { "app": "a" } }, "spec": one().with("restartPolicy", "Always").0 });
+    let spec = json!({ "replicas": replicas, "selector": { "matchLabels": { "app": "a" } }, "template": template });
+    json!({ "apiVersion": "apps/v1", "kind": kind, "metadata": { "name": "a", "labels": { QUEUE: "lq" } }, "spec": spec })
+}
+
+#[test]
+fn a_pod_waits_behind_its_gate_and_a_group_starts_whole() {
+    let stage = Stage::new();
+    let audit = Audit::begin(&stage);
+    let [mut flavor, queue, local] = queues("cpu", 2);
+    flavor["spec"]["nodeLabels"]["kubernetes.io/hostname"] = NODE_1.into();
+    stage.apply(&[flavor, queue, local, queued("alone", None), queued("a", Some("pair"))]);
+    stage.await_running("alone");
+    assert_eq!(stage.get("pod/alone")["spec"]["nodeName"], NODE_1);
+    comes_to_say(|| stage.events("a"), "fewer than 2 pods");
+    stage.apply(&[queued("b", Some("pair"))]);
+    comes_to_say(|| stage.condition("workload/pair", "QuotaReserved"), "WaitingForQuota");
+    assert_refused(
+        stage.patch("pod/a", &json!({ "spec": { "schedulingGates": [] } })),
+        "is removed when the pod is admitted",
+    );
+    assert_refused(stage.try_kubectl(&format!("label pod/alone {QUEUE}-")), "cannot change in a pod that is queued");
+    let larger = json!({ "spec": { "containers": [{ "name": "main", "resources": { "requests": { "cpu": 2 }, "limits": { "cpu": 2 } } }] } });
+    assert_refused(stage.try_kubectl(&format!("patch pod/alone --subresource=resize -p {larger}")), "cpu cannot grow");
+
+    stage.kubectl("delete pod/alone --force --grace-period=0");
+    ["a", "b"].into_iter().for_each(|pod| stage.await_running(pod));
+    stage.apply(&[queued("next", None)]);
+    stage.in_pod("a", "touch /tmp/end");
+    stage.await_running("next");
+    stage.patch(&workload_of(&stage, "next"), &json!({ "spec": { "active": false } })).unwrap();
+    becomes(|| stage.get("pod/next"), Value::Null);
+    stage.in_pod("b", "touch /tmp/end");
+    comes_to_say(|| stage.condition("workload/pair", "Finished"), "True Succeeded");
+    becomes(|| load(&stage, "clusterqueue/cq"), "0 0 0");
+    assert_eq!(audit.end().peak("cpu", &[""]), 2);
+}
+
+#[test]
+fn a_deployment_rolls_with_no_quota_to_spare() {
+    let stage = Stage::new();
+    let audit = Audit::begin(&stage);
+    stage.afterwards(|cluster| drop(cluster.try_kubectl("delete deployment/a")));
+    stage.apply(&queues("cpu", 1));
+    stage.apply(&[serving("Deployment", 1)]);
+    stage.kubectl("rollout status deployment/a --timeout=60s");
+    stage.kubectl("set env deployment/a VERSION=2");
+    stage.kubectl("rollout status deployment/a --timeout=100s");
+    stage.kubectl("scale deployment/a --replicas=2");
+    becomes(|| load(&stage, "clusterqueue/cq"), "1 1 1");
+    assert_eq!(audit.end().peak("cpu", &[""]), 1);
+}
+
+#[test]
+fn a_stateful_set_is_admitted_whole_and_rolls_scales_and_comes_back_from_an_eviction() {
+    let stage = Stage::new();
+    let audit = Audit::begin(&stage);
+    stage.afterwards(|cluster| drop(cluster.try_kubectl("delete statefulset/a")));
+    stage.apply(&queues("cpu", 1));
+    stage.apply(&[serving("StatefulSet", 2)]);
+    comes_to_say(|| stage.reason("a"), "ExceedsMaxQuota");
+    stage.apply(&queues("cpu", 3));
+    let settles = |command: &str, expected| {
+        stage.kubectl(command);
+        stage.kubectl("rollout status statefulset/a --timeout=90s");
+        becomes(|| load(&stage, "clusterqueue/cq"), expected);
+    };
+    settles("get statefulset/a", "0 1 2");
+    let group = stage.workload("a")["metadata"]["uid"].take();
+    settles("set env statefulset/a VERSION=2", "0 1 2");
+    settles("scale statefulset/a --replicas=3", "0 2 3");
+    settles("scale statefulset/a --replicas=1", "0 1 1");
+    assert_eq!(stage.workload("a")["metadata"]["uid"], group);
+
+    let stop = |policy| stage.patch("localqueue/lq", &json!({ "spec": { "stopPolicy": policy } })).unwrap();
+    stop("HoldAndDrain");
+    becomes(|| load(&stage, "clusterqueue/cq"), "0 0 0");
+    stop("None");
+    stage.await_running("a-0");
+    settles("scale statefulset/a --replicas=0", "0 0 0");
+    assert_eq!(audit.end().peak("cpu", &[""]), 3);
+}
+
+#[test]
+fn a_default_queue_takes_what_has_no_label_once_and_its_namespace_can_be_deleted() {
+    let stage = Stage::new();
+    let team = stage.within(&format!("{}-team", stage.namespace));
+    let namespace = format!("namespace/{}", team.namespace);
+    stage.kubectl(&format!("create namespace {}", team.namespace));
+    stage.apply(&queues("cpu", 1));
+    team.apply(&[kueue("LocalQueue", "default", json!({ "clusterQueue": "cq" }))]);
+    becomes(|| stage.get(&namespace)["metadata"]["labels"]["berth.dev/default-queue"].take(), "true");
+    let mut job = one().job("job");
+    job["metadata"]["labels"].take();
+    let schedule = json!({ "schedule": "0 0 1 1 *", "jobTemplate": { "spec": job["spec"] } });
+    team.apply(&[
+        json!({ "apiVersion": "batch/v1", "kind": "CronJob", "metadata": { "name": "yearly" }, "spec": schedule }),
+    ]);
+    team.kubectl("create job job --from=cronjob/yearly");
+    team.await_job("job");
+    team.apply(&[one().named("pod")]);
+    comes_to_say(|| team.reason("pod"), "WaitingForQuota");
+    let owners = Vec::from_iter(
+        team.list("workloads")
+            .iter()
+            .flat_map(|it| each(&it["metadata"]["ownerReferences"]))
+            .map(|it| text(&it["kind"])),
+    );
+    assert_eq!(owners, ["Job", "Pod"]);
+    stage.kubectl(&format!("delete {namespace} --wait=false"));
+    until(|| stage.get(&namespace), Value::is_null);
+}
+
+#[test]
+fn the_examples_of_kubernetes_own_kinds_run() {
+    let stage = Stage::new();
+    stage.afterwards(|cluster| drop(cluster.try_kubectl("delete deployments,statefulsets --all")));
+    stage.kubectl("apply -f deploy/examples/queues.yaml -f deploy/examples/kinds/pods.yaml");
+    stage.kubectl("rollout status deployment/inference statefulset/shards --timeout=100s");
+    stage.await_running("notebook");
+    assert_eq!(stage.gpus_in("notebook").len(), 2);
+    becomes(|| stage.get("clusterqueue/production")["status"]["flavorsUsage"][0]["resources"][2]["total"].take(), "4");
+    comes_to_say(|| stage.condition("workload/pair", "Finished"), "True Succeeded");
+}
