@@ -58,7 +58,8 @@ pub fn start_api_server(start: &Start) -> Result<()> {
 
 pub fn start_controllers(start: &Start) -> Result<()> {
     let host = start.cluster.control();
-    let common = format!("{} --leader-elect=false --secure-port=0", start.gates());
+    let common =
+        format!("{} --leader-elect=false --secure-port=0 --kube-api-qps=200 --kube-api-burst=400", start.gates());
     let manager = "--service-account-private-key-file=accounts.key --root-ca-file=ca.crt --node-monitor-period=1s";
     for (program, own) in [("kube-controller-manager", manager), ("kube-scheduler", "")] {
         let kubeconfig = start.authority.kubeconfig(&format!("system:{program}"), ADMINISTRATORS)?;

@@ -12,6 +12,7 @@
 mod cgroups;
 mod cluster;
 mod control_plane;
+mod hollow;
 mod host;
 mod image;
 mod init;
@@ -46,6 +47,8 @@ enum Arguments {
         #[arg(last = true, required = true)]
         command: Vec<String>,
     },
+    /// Adds copies of a node that have no kubelet.
+    Hollow(hollow::Options),
     /// Removes every process, mount, link and file of it.
     Down(Name),
     #[command(flatten)]
@@ -69,6 +72,8 @@ enum Internal {
     Launch { host: PathBuf },
     #[command(hide = true)]
     Init { host: PathBuf },
+    #[command(hide = true)]
+    StandIn { kubeconfig: PathBuf },
 }
 
 #[derive(Args)]
@@ -96,6 +101,8 @@ fn main() -> Result<()> {
             process.args(command).env("PATH", cluster.path()?).env("BERTH_MACHINE", node::MACHINE);
             Err(anyhow::Error::new(process.env("KUBECONFIG", cluster.kubeconfig()).exec()).context("running nsenter"))
         }
+        Arguments::Hollow(options) => hollow::block_on(hollow::add(options)),
+        Arguments::Internal(Internal::StandIn { kubeconfig }) => hollow::block_on(hollow::stand_in::run(kubeconfig)),
         Arguments::Down(Name { name }) => {
             let _lock = cluster::lock()?;
             Cluster::open(&name).map_or(Ok(()), |cluster| cluster.remove())

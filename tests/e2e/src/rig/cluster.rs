@@ -87,6 +87,12 @@ impl Cluster {
         run(self.command(&format!("exec {pod} -- sh -ec")).arg(script), "").unwrap()
     }
 
+    /// Adds copies of a node that have no kubelet.
+    #[track_caller]
+    pub fn hollow(&self, arguments: &str) {
+        run(hack_cluster("hollow", &self.name).args(arguments.split_whitespace()), "").unwrap();
+    }
+
     pub fn try_on_node(&self, node: &str, script: &str) -> Result<String> {
         run(hack_cluster("exec", &self.name).args([node, "--", "bash", "-ec", script]), "")
     }
