@@ -44,6 +44,9 @@ pub struct Accelerator {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blocked: Option<String>,
     pub healthy: bool,
+    /// Whether all of the card has failed, so that what runs on it is lost too.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub broken: bool,
     /// Absent where the operator has fixed the layout.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_demand: Option<Freedom>,

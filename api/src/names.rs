@@ -31,6 +31,18 @@ pub const GATED_BY_ANNOTATION: &str = "kueue.x-k8s.io/admission-gated-by";
 pub const REPLACES_ANNOTATION: &str = "kueue.x-k8s.io/workload-slice-replacement-for";
 /// On a Workload, in Unix microseconds. Kubernetes' own timestamps cannot order what is made within one second.
 pub const SUBMITTED_ANNOTATION: &str = "berth.dev/submitted";
+/// On a job and its Workload. With `none`, it is admitted on quota alone.
+pub const PLACEMENT_ANNOTATION: &str = "berth.dev/placement";
+/// These are on the pods of a job that has started. An elastic job's go by the name of its first Workload.
+pub const POD_SET_LABEL: &str = "kueue.x-k8s.io/podset";
+pub const WORKLOAD_ANNOTATION: &str = "kueue.x-k8s.io/workload";
+pub const SLICE_NAME_ANNOTATION: &str = "kueue.x-k8s.io/workload-slice-name";
+/// A pod waits behind this for its node, and is then told its number in its set with that node, its rails, and its place in a TPU slice.
+pub const TOPOLOGY_GATE: &str = "kueue.x-k8s.io/topology";
+pub const SEAT_ANNOTATION: &str = "berth.dev/seat";
+pub const RAILS_ANNOTATION: &str = "berth.dev/rails";
+pub const TPU_ID_ANNOTATION: &str = "berth.dev/tpu-worker-id";
+pub const TPU_HOSTS_ANNOTATION: &str = "berth.dev/tpu-worker-hostnames";
 pub const IN_USE_FINALIZER: &str = "kueue.x-k8s.io/resource-in-use";
 
 pub const MAX_POD_SETS: usize = 18;

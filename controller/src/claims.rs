@@ -35,17 +35,21 @@ pub fn memory_in(selector: &str) -> Option<u64> {
 }
 
 /// Admin access takes nothing.
-pub fn alternatives(request: &DeviceRequest) -> impl Iterator<Item = DeviceSubRequest> {
-    let exact =
-        request.exactly.clone().filter(|exact| exact.admin_access != Some(true)).map(|exact| DeviceSubRequest {
-            device_class_name: exact.device_class_name,
-            selectors: exact.selectors,
-            allocation_mode: exact.allocation_mode,
-            count: exact.count,
-            capacity: exact.capacity,
-            ..DeviceSubRequest::default()
-        });
-    exact.into_iter().chain(request.first_available.clone().into_iter().flatten())
+pub fn alternatives(request: &DeviceRequest) -> impl Iterator<Item = DeviceSubRequest> + use<> {
+    let takes = request.exactly.iter().all(|exact| exact.admin_access != Some(true));
+    exactly(request).filter(|_| takes).into_iter().chain(request.first_available.clone().into_iter().flatten())
+}
+
+pub fn exactly(request: &DeviceRequest) -> Option<DeviceSubRequest> {
+    request.exactly.clone().map(|exact| DeviceSubRequest {
+        device_class_name: exact.device_class_name,
+        selectors: exact.selectors,
+        allocation_mode: exact.allocation_mode,
+        count: exact.count,
+        capacity: exact.capacity,
+        tolerations: exact.tolerations,
+        ..DeviceSubRequest::default()
+    })
 }
 
 pub async fn review(

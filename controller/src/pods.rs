@@ -50,7 +50,7 @@ fn is_named(spec: &PodSpec, claim: &PodResourceClaim, request: Option<&str>) -> 
     named.any(|it| it.name == claim.name && it.request.as_deref().filter(|it| !it.is_empty()) == request)
 }
 
-async fn requests(client: &Client, namespace: &str, claim: &PodResourceClaim) -> Option<Vec<DeviceRequest>> {
+pub async fn requests(client: &Client, namespace: &str, claim: &PodResourceClaim) -> Option<Vec<DeviceRequest>> {
     let spec = match (&claim.resource_claim_name, &claim.resource_claim_template_name) {
         (Some(name), _) => {
             Api::<ResourceClaim>::namespaced(client.clone(), namespace).get(plain(name)?).await.ok()?.spec

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use berth_api::{
-    kueue::{AdmissionCheck, ClusterQueue, ResourceFlavor, Workload},
-    names::IN_USE_FINALIZER,
+    kueue::{AdmissionCheck, ClusterQueue, ResourceFlavor, Topology, Workload},
+    names::{IN_USE_FINALIZER, TOPOLOGY_GATE},
     report::refusal,
 };
 use k8s_openapi::api::core::v1::{Namespace, Pod};
@@ -32,7 +32,9 @@ pub async fn run(client: &Client, kueues_lease: &str) -> Result<()> {
     .await?;
     edit(client, ApiResource::erase::<Pod>(&()), |pod| {
         let all = pod.data["spec"]["schedulingGates"].as_array()?;
-        let others = Vec::from_iter(all.iter().filter(|it| it["name"] != GATE && it["name"] != ELASTIC));
+        let others = Vec::from_iter(
+            all.iter().filter(|it| [GATE, ELASTIC, TOPOLOGY_GATE].iter().all(|gate| it["name"] != *gate)),
+        );
         (others.len() < all.len()).then(
             || json!({ "metadata": { "labels": { MANAGED_LABEL: null } }, "spec": { "schedulingGates": others } }),
         )
@@ -43,6 +45,7 @@ pub async fn run(client: &Client, kueues_lease: &str) -> Result<()> {
         ApiResource::erase::<ClusterQueue>,
         ApiResource::erase::<ResourceFlavor>,
         ApiResource::erase::<AdmissionCheck>,
+        ApiResource::erase::<Topology>,
     ];
     for resource in guarded {
         edit(client, resource(&()), |it| {

@@ -44,6 +44,8 @@ queue:
   config:
   # More kinds of job, by a name of your choice: docs/kinds.md.
   kinds: {}
+  # The Topology `berth`, of every flavor that names none: node labels, the widest first. Keep the host name last.
+  topologyLevels: [topology.kubernetes.io/zone, berth.dev/block, berth.dev/rack, berth.dev/clique, kubernetes.io/hostname]
   # Serves visibility.kueue.x-k8s.io, which needs the API server's aggregation layer.
   visibility: true
 

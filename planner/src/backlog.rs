@@ -11,7 +11,10 @@ use std::{
     time::Duration,
 };
 
-use crate::{Demand, Key, Reason, search::Menu};
+use crate::{Demand, Key, Lack, Reason, search::Menu};
+
+/// So many of a class are told when only the numbers of its shortage of room change.
+const KEPT_UP_TO_DATE: usize = 8;
 
 /// Everything about a workload, but its age, that decides whether it can be admitted.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,6 +23,7 @@ pub(crate) struct Shape {
     pub run_time: Option<Duration>,
     pub local_queue: Key,
     pub replaces: Option<Key>,
+    pub gang: Option<Arc<Key>>,
     pub demand: Demand,
 }
 
@@ -91,11 +95,22 @@ impl Backlog {
         due
     }
 
+    /// Has some of the classes tried again. Returns whether any of the others waits for room.
+    pub fn stir(&mut self, is_helped: impl Fn(&Lack) -> bool) -> bool {
+        let lacks = || {
+            self.classes.iter().flat_map(|(id, it)| it.reason.iter().flat_map(Reason::lacks).map(move |it| (id, it)))
+        };
+        self.fresh.extend(lacks().filter(|it| is_helped(it.1)).map(|it| it.0));
+        lacks().any(|it| !is_helped(it.1))
+    }
+
     /// Records why a class waits, and returns the members to whom that is news.
     pub fn explain(&mut self, id: ClassId, reason: &Reason) -> Vec<Arc<Key>> {
         let Some(class) = self.classes.get_mut(&id) else { return Vec::new() };
-        let untold = mem::take(&mut class.untold);
-        if class.reason.replace(reason.clone()).is_some_and(|old| old.has_cause_of(reason)) {
+        let mut untold = mem::take(&mut class.untold);
+        if let Some(old) = class.reason.replace(reason.clone()).filter(|old| old.has_cause_of(reason)) {
+            let first = class.members.iter().take(if old.lacks().eq(reason.lacks()) { 0 } else { KEPT_UP_TO_DATE });
+            untold.extend(first.map(|rank| rank.key.clone()));
             return untold.into_iter().collect();
         }
         class.members.iter().map(|rank| rank.key.clone()).collect()

@@ -1,6 +1,6 @@
 //! What the planner decides, and why.
 
-use crate::{Admission, Amount, Key, Time};
+use crate::{Admission, Amount, Key, Lack, Shortage, Time};
 
 /// For a workload's present version. Each replaces the last for that workload.
 #[derive(Clone, Debug, PartialEq)]
@@ -73,6 +73,13 @@ pub enum Obstacle {
     NodeSelector,
     /// The workload that it replaces has another flavor.
     Replaced,
+    /// The pods ask for a topology, and other flavors have one.
+    NoTopology,
+    /// The pods ask for none, and other flavors have none.
+    OnlyTopology,
+    /// The flavor's topology lacks this level.
+    NoLevel(String),
+    NoRoom(Box<Shortage>),
     /// It would not fit if nothing else ran. `earlier` is what the pod sets before it take.
     OverQuota {
         resource: String,
@@ -104,6 +111,8 @@ pub enum Trouble {
     Stopped,
     Faulty(String),
     NoFlavor(String),
+    /// A flavor, and its Topology.
+    NoTopology(String, String),
     NoCheck(String),
     CheckInactive(String),
     Tree(Flaw),
@@ -123,6 +132,23 @@ pub enum Flaw {
 pub const MAX_DEPTH: usize = 64;
 
 impl Reason {
+    fn obstacles(&self) -> impl Iterator<Item = &Obstacle> {
+        let all = if let Self::NoFlavor { obstacles, .. } = self { &obstacles[..] } else { &[] };
+        all.iter().map(|it| &it.1)
+    }
+
+    pub(crate) fn lacks(&self) -> impl Iterator<Item = &Lack> {
+        self.obstacles().filter_map(|it| if let Obstacle::NoRoom(it) = it { Some(&it.lack) } else { None })
+    }
+
+    /// Whether the end of other workloads could be enough.
+    pub(crate) fn is_passing(&self) -> bool {
+        self.obstacles().any(|it| match it {
+            Obstacle::NoRoom(shortage) => !shortage.is_permanent,
+            other => matches!(other, Obstacle::QuotaInUse { .. }),
+        })
+    }
+
     pub(crate) fn has_cause_of(&self, other: &Self) -> bool {
         let (Self::NoFlavor { pod_set, obstacles }, Self::NoFlavor { pod_set: other_set, obstacles: others }) =
             (self, other)
@@ -132,6 +158,10 @@ impl Reason {
         let alike = |(a, b): (&(String, Obstacle), &(String, Obstacle))| match (&a.1, &b.1) {
             (Obstacle::QuotaInUse { resource: one, .. }, Obstacle::QuotaInUse { resource: two, .. }) => {
                 a.0 == b.0 && one == two
+            }
+            (Obstacle::NoRoom(one), Obstacle::NoRoom(two)) => {
+                let gist = |it: &Shortage| (it.is_permanent, std::mem::discriminant(&it.lack));
+                a.0 == b.0 && gist(one) == gist(two)
             }
             _ => a == b,
         };

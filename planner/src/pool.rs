@@ -56,6 +56,8 @@ pub(crate) struct Tenant {
     pub rank: Rank,
     pub pool: Name,
     pub local_queue: Key,
+    /// The name that its pods have for it.
+    pub gang: Arc<Key>,
     pub load: Load,
     /// `None` for a promise.
     pub since: Option<Time>,

@@ -40,6 +40,10 @@ pub fn of(config: &Config, view: &View) -> Option<Inventory> {
             blocked: refusal.or(waiting).or_else(|| trouble(&accelerator).filter(|_| wanted.is_none())),
             wanted,
             healthy: !view.cdi_off && accelerator.faults().is_empty(),
+            broken: accelerator
+                .faults()
+                .iter()
+                .any(|it| it.within.is_none() && !matches!(it.cause, crate::gpus::health::Cause::Silent(_))),
             on_demand,
             in_use: in_use.collect(),
             r#type,

@@ -16,13 +16,16 @@ pub const PODS_READY: &str = "PodsReady";
 /// Present from the decision to make a workload inactive until its eviction.
 pub const DEACTIVATION_TARGET: &str = "DeactivationTarget";
 pub const BLOCKED_ON_GATES: &str = "BlockedOnPreemptionGates";
+/// True while an admitted workload's pods wait for an autoscaler.
+pub const WAITING_FOR_NODES: &str = "berth.dev/WaitingForNodes";
 /// Present, and true, while the spec sets fields that have no effect.
 pub const UNHONOURED: &str = "berth.dev/UnhonouredFields";
 
-/// Kueue's reasons for a false `QuotaReserved` that no amount of waiting ends.
+/// The reasons for a false `QuotaReserved` that no amount of waiting ends.
 pub const MISCONFIGURED: &str = "Misconfigured";
 pub const NO_MATCHING_FLAVOR: &str = "NoMatchingFlavor";
 pub const EXCEEDS_MAX_QUOTA: &str = "ExceedsMaxQuota";
+pub const EXCEEDS_NODES: &str = "ExceedsNodeCapacity";
 pub const DEACTIVATED: &str = "Deactivated";
 /// The reasons for a false `PodsReady`.
 pub const WAIT_FOR_START: &str = "WaitForStart";

@@ -25,7 +25,7 @@ pub struct ResourceFlavorSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "schema::tolerations")]
     pub tolerations: Vec<Toleration>,
-    /// Not honoured; queues that use the flavor say so in their status.
+    /// The Topology of its nodes.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253), regex(pattern = schema::NAME))]
     pub topology_name: Option<String>,

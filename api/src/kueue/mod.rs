@@ -14,6 +14,7 @@ mod local_queue;
 mod rules;
 mod schema;
 mod topology;
+mod topology_request;
 pub mod v1beta1;
 mod workload;
 mod workload_status;
@@ -27,6 +28,7 @@ pub use fleet::*;
 pub use local_queue::*;
 pub use schema::{Opaque, Timestamp};
 pub use topology::*;
+pub use topology_request::*;
 pub use workload::*;
 pub use workload_status::*;
 

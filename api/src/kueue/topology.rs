@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::schema;
 
-/// Not honoured: queues whose flavors name it say so.
+/// A flavor that names none has the one called `berth`.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[kube(group = "kueue.x-k8s.io", version = "v1beta2", kind = "Topology", plural = "topologies", shortname = "topo")]

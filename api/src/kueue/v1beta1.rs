@@ -140,7 +140,7 @@ fn each(list: &Value) -> impl Iterator<Item = &Value> {
 }
 
 /// v1beta1 lists a topology's domains one by one. v1beta2 lists slices of them, by level.
-fn slice(places: &mut Map<String, Value>) {
+pub(super) fn slice(places: &mut Map<String, Value>) {
     let Some(domains) = places.remove("domains") else { return };
     let column = |pick: &dyn Fn(&Value) -> &Value| Value::from_iter(each(&domains).map(pick).cloned());
     let levels = places.get("levels").map_or(0, |levels| each(levels).count());
@@ -152,7 +152,7 @@ fn slice(places: &mut Map<String, Value>) {
     places.insert("slices".into(), slice.into_iter().collect());
 }
 
-fn unslice(places: &mut Map<String, Value>) {
+pub(super) fn unslice(places: &mut Map<String, Value>) {
     let Some(slices) = places.remove("slices") else { return };
     let domains = each(&slices).flat_map(|slice| {
         // A count that no list bears out is not believed.

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{Named, Opaque, WorkloadStatus, schema, those_set};
+use super::{Named, Opaque, WorkloadStatus, schema};
 
 /// What the workload needs, and where it waits.
 #[skip_serializing_none]
@@ -46,16 +46,6 @@ pub struct WorkloadSpec {
     pub preemption_gates: Vec<Named>,
 }
 
-impl WorkloadSpec {
-    pub fn unhonoured(&self) -> Vec<&'static str> {
-        // Kueue notes the label of the pods' index here whether or not a topology is asked for.
-        let asks =
-            |request: &Opaque| request.0.keys().any(|key| !key.ends_with("IndexLabel") && key != "subGroupCount");
-        let mut requests = self.pod_sets.iter().filter_map(|set| set.topology_request.as_ref());
-        those_set([("spec.podSets[].topologyRequest", requests.any(asks))])
-    }
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PriorityClassRef {
@@ -83,7 +73,7 @@ pub struct PodSet {
     /// It may be admitted with as few pods as this.
     #[schemars(range(min = 1))]
     pub min_count: Option<i32>,
-    /// Not honoured.
+    /// How close its pods must be, and the labels that number them.
     pub topology_request: Option<Opaque>,
 }
 

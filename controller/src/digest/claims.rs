@@ -1,15 +1,15 @@
 //! What DRA claims cost in quota.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use berth_api::{
     names::{GPU_CLASS, GPU_DRIVER, GPU_RESOURCE},
     quantity,
 };
 use berth_planner::{Amount, Key, Request, Uncovered};
-use k8s_openapi::api::resource::v1::{DeviceClass, DeviceSubRequest, ResourceClaimSpec};
+use k8s_openapi::api::resource::v1::{DeviceClaim, DeviceClass, DeviceSubRequest, ResourceClaimSpec};
 
-use super::catalog::Catalog;
+use super::{catalog::Catalog, devices::Selectors};
 use crate::{
     claims::{alternatives, memory_in},
     config::Mapping,
@@ -26,19 +26,22 @@ pub enum Source {
 }
 
 #[derive(PartialEq)]
-struct Class {
-    selectors: Vec<String>,
+pub(super) struct Class {
+    pub selectors: Vec<String>,
     /// Its name as a limit.
-    resource: Option<String>,
+    pub resource: Option<String>,
 }
 
 /// The cluster's claims, templates and classes.
 #[derive(Default)]
 pub struct Devices {
     pub catalog: Catalog,
-    /// The alternatives of each request.
-    requests: BTreeMap<Source, Vec<Vec<DeviceSubRequest>>>,
-    classes: BTreeMap<String, Class>,
+    /// Those with devices that many nodes reach.
+    pub remote_drivers: BTreeSet<String>,
+    /// Without their configs.
+    pub(super) claims: BTreeMap<Source, DeviceClaim>,
+    pub(super) classes: BTreeMap<String, Class>,
+    pub(super) selectors: Selectors,
 }
 
 impl Devices {
@@ -62,14 +65,13 @@ impl Devices {
 
     /// Whether any cost depends on the slices.
     pub fn asks_for_all(&self) -> bool {
-        self.requests.values().flatten().flatten().any(is_for_all)
+        self.claims.values().flat_map(|it| &it.requests).flatten().flat_map(alternatives).any(|it| is_for_all(&it))
     }
 
     fn set(&mut self, source: Source, spec: Option<&ResourceClaimSpec>) -> bool {
-        let Some(spec) = spec else { return self.requests.remove(&source).is_some() };
-        let requests = spec.devices.iter().flat_map(|devices| &devices.requests).flatten();
-        let requests: Vec<_> = requests.map(|request| alternatives(request).collect()).collect();
-        self.requests.insert(source, requests.clone()) != Some(requests)
+        let Some(spec) = spec else { return self.claims.remove(&source).is_some() };
+        let claim = DeviceClaim { config: None, ..spec.devices.clone().unwrap_or_default() };
+        self.claims.insert(source, claim.clone()) != Some(claim)
     }
 
     /// Of the alternatives that come to one resource, the dearest is charged. `strict` is for a resource that must be covered.
@@ -84,9 +86,9 @@ impl Devices {
             Source::Claim(key) => format!("ResourceClaim {key} does not exist; create it"),
         };
         let mut costs = Vec::new();
-        for request in self.requests.get(source).ok_or_else(missing)?.clone() {
+        for request in self.claims.get(source).ok_or_else(missing)?.requests.clone().into_iter().flatten() {
             let per_pod = matches!(source, Source::Template(_));
-            let mut all = Vec::from_iter(request.iter().map(|it| self.price(it, per_pod, mappings, strict)));
+            let mut all = Vec::from_iter(alternatives(&request).map(|it| self.price(&it, per_pod, mappings, strict)));
             all.sort_by_key(|it| (last(it).resource.clone(), last(it).amount.map(std::cmp::Reverse)));
             all.dedup_by(|a, b| last(a).resource == last(b).resource);
             costs.extend(all);
@@ -141,7 +143,7 @@ impl Devices {
     }
 }
 
-fn is_for_all(request: &DeviceSubRequest) -> bool {
+pub(super) fn is_for_all(request: &DeviceSubRequest) -> bool {
     request.allocation_mode.as_deref() == Some("All")
 }
 

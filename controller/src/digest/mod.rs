@@ -2,19 +2,30 @@
 
 mod catalog;
 mod claims;
+mod devices;
+mod machines;
 mod nodes;
+mod pods;
 mod queues;
 mod requests;
+mod tpus;
 mod transform;
+mod volumes;
+mod wants;
 mod workloads;
 
 use berth_api::quantity;
 use berth_planner::{Amount, Requirement, Test, Toleration};
 pub use claims::Devices;
-use k8s_openapi::api::core::v1 as core;
+pub use devices::{amount, id as device_id};
+use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::apis::meta::v1::LabelSelector};
+pub use machines::Machines;
 pub use nodes::{allocatable, named_node, node_terms, taints};
-pub use queues::{SPENT_ANNOTATION, cluster_queue, cohort, flavor, local_queue, spent, spent_text};
+pub use pods::{company, ports};
+pub use queues::{SPENT_ANNOTATION, cluster_queue, cohort, flavor, local_queue, patience, spent, spent_text};
 pub use requests::{Bounds, of_pod as requests_of};
+pub use tpus::{shared_slice as shared_tpu_slice, slice_of as tpu_slice};
+pub use volumes::{Volumes, claims_of as volume_claims};
 pub use workloads::{Prices, Sets, admission};
 
 /// For what is given, not asked for: an amount too large to hold is as good as the largest.
@@ -40,7 +51,13 @@ fn requirement(key: &str, operator: &str, values: Option<&Vec<String>>) -> Requi
     Requirement { key: key.to_owned(), test }
 }
 
-fn equals((key, value): (&String, &String)) -> Requirement {
+fn label_selector(selector: &LabelSelector) -> Vec<Requirement> {
+    let expressions = selector.match_expressions.iter().flatten();
+    let expressions = expressions.map(|each| requirement(&each.key, &each.operator, each.values.as_ref()));
+    selector.match_labels.iter().flatten().map(equals).chain(expressions).collect()
+}
+
+pub fn equals((key, value): (&String, &String)) -> Requirement {
     Requirement { key: key.clone(), test: Test::In(vec![value.clone()]) }
 }
 

@@ -1,7 +1,7 @@
 //! Nodes, and which of them a pod may run on.
 
-use berth_planner::{Requirement, Resources, Taint};
-use k8s_openapi::api::core::v1::{self as core, NodeSelectorTerm, PodSpec};
+use berth_planner::{Requirement, Resources, Taint, Terms};
+use k8s_openapi::api::core::v1::{self as core, NodeSelector, NodeSelectorTerm, PodSpec};
 
 use super::{equals, requirement, saturating};
 
@@ -34,6 +34,25 @@ pub fn node_terms(pod: &PodSpec) -> Vec<Vec<Requirement>> {
         expressions.map(|each| requirement(&each.key, &each.operator, each.values.as_ref())).chain(selector()).collect()
     };
     terms.iter().map(of_term).collect()
+}
+
+/// With fields. A term that is empty matches nothing.
+pub fn selector_terms(selector: &NodeSelector) -> Terms {
+    let of_term = |term: &NodeSelectorTerm| {
+        let all = term.match_expressions.iter().chain(&term.match_fields).flatten();
+        Vec::from_iter(all.map(|each| requirement(&each.key, &each.operator, each.values.as_ref())))
+    };
+    selector.node_selector_terms.iter().map(of_term).filter(|it| !it.is_empty()).collect()
+}
+
+/// For real nodes, where [`node_terms`] is for flavors.
+pub fn exact_terms(pod: &PodSpec) -> Vec<Terms> {
+    let affinity = pod.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());
+    let affinity = affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution.as_ref());
+    let name =
+        pod.node_name.iter().filter(|it| !it.is_empty()).map(|it| equals((&berth_planner::NODE_NAME.into(), it)));
+    let selector = Vec::from_iter(pod.node_selector.iter().flatten().map(equals).chain(name));
+    affinity.map(selector_terms).into_iter().chain((!selector.is_empty()).then(|| vec![selector])).collect()
 }
 
 /// The one node that its affinity names, as that of a DaemonSet's pod does.

@@ -1,6 +1,6 @@
 //! Flavors and queues.
 
-use std::{collections::BTreeSet, fmt::Display};
+use std::{collections::BTreeSet, fmt::Display, time::Duration};
 
 use berth_api::{
     kueue::{self, AdmissionMode, FairSharing, PreemptionPolicy, Preference, QueueingStrategy, Search, StopPolicy},
@@ -14,22 +14,43 @@ use berth_planner::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 
-use super::{equals, requirement, saturating, toleration};
+use super::{label_selector, saturating, toleration};
 use crate::{clock, config::Span};
 
 const MIN_RUN_TIME_ANNOTATION: &str = "berth.dev/min-run-time";
 const BACKFILL_ANNOTATION: &str = "berth.dev/backfill";
+const RESERVE_ANNOTATION: &str = "berth.dev/reserve-after";
+const RESERVE_AFTER: Duration = Duration::from_secs(30);
+/// These two are a flavor's. The first may be a label.
+const CAPACITY_ANNOTATION: &str = "berth.dev/capacity";
+const PATIENCE_ANNOTATION: &str = "berth.dev/wait-for-nodes";
 /// Like `1000/week`.
 const BUDGET_ANNOTATION: &str = "berth.dev/gpu-hours";
 /// Written by the controller, like `12.5 at 2027-01-04T09:00:00Z`.
 pub const SPENT_ANNOTATION: &str = "berth.dev/gpu-hours-spent";
 
-pub fn flavor(spec: &kueue::ResourceFlavorSpec) -> Flavor {
+/// The webhook refuses an annotation that cannot be read. One that is let in all the same counts as absent.
+pub fn flavor(kueue::ResourceFlavor { metadata, spec }: &kueue::ResourceFlavor) -> Flavor {
     Flavor {
         node_labels: spec.node_labels.clone(),
         taints: super::taints(&spec.node_taints),
         tolerations: spec.tolerations.iter().map(toleration).collect(),
+        topology: spec.topology_name.clone(),
+        is_elastic: metadata.annotations.iter().chain(&metadata.labels).find_map(|it| is_elastic(it).ok()?),
     }
+}
+
+fn is_elastic(all: &Labels) -> Result<Option<bool>, String> {
+    annotated(all, CAPACITY_ANNOTATION, |text| match text {
+        "fixed" | "elastic" => Ok(text == "elastic"),
+        _ => Err("write fixed or elastic".into()),
+    })
+}
+
+/// How long its new nodes are waited for, if it says. An error is of any of its annotations.
+pub fn patience(flavor: &kueue::ResourceFlavor) -> Result<Option<Duration>, String> {
+    is_elastic(flavor.annotations()).and(is_elastic(flavor.labels()))?;
+    annotated(flavor.annotations(), PATIENCE_ANNOTATION, |text| Span::try_from(text.to_owned()).map(|it| it.0))
 }
 
 /// With why it cannot be used, if so. It is then stopped.
@@ -47,10 +68,9 @@ pub fn cohort(spec: &kueue::CohortSpec) -> Cohort {
 
 pub fn cluster_queue(object: &kueue::ClusterQueue) -> ClusterQueue {
     let (spec, annotations) = (&object.spec, object.annotations());
-    let namespaces = spec.namespace_selector.as_ref().map(|selector| {
-        let expressions = selector.match_expressions.iter().flatten();
-        let expressions = expressions.map(|each| requirement(&each.key, &each.operator, each.values.as_ref()));
-        selector.match_labels.iter().flatten().map(equals).chain(expressions).collect()
+    let namespaces = spec.namespace_selector.as_ref().map(label_selector);
+    let reserve_after = annotated(annotations, RESERVE_ANNOTATION, |text| {
+        (text != "never").then(|| Span::try_from(text.to_owned()).map(|it| it.0)).transpose()
     });
     let order =
         annotated(annotations, BACKFILL_ANNOTATION, |text| text.parse().map_err(|_| "write true or false".into()));
@@ -58,6 +78,7 @@ pub fn cluster_queue(object: &kueue::ClusterQueue) -> ClusterQueue {
     let budget = budget(annotations);
     let mut member = member(spec.cohort_name.as_ref(), &spec.resource_groups, spec.fair_sharing.as_ref());
     member.fault = member.fault.or(order.clone().err()).or(min_run_time.clone().err()).or(budget.clone().err());
+    member.fault = member.fault.or(reserve_after.clone().err());
     let (kueue::Preemption { within_cluster_queue, reclaim_within_cohort, borrow_within_cohort: borrow }, search) =
         (&spec.preemption, &spec.flavor_fungibility);
     let checks = spec.admission_checks_strategy.iter().flat_map(|it| &it.admission_checks);
@@ -86,6 +107,12 @@ pub fn cluster_queue(object: &kueue::ClusterQueue) -> ClusterQueue {
         },
         min_run_time: min_run_time.unwrap_or_default().unwrap_or_default().0,
         budget: budget.unwrap_or_default(),
+        reserve_after: reserve_after.ok().flatten().unwrap_or(Some(RESERVE_AFTER)),
+        check_flavors: checks
+            .clone()
+            .filter(|it| !it.on_flavors.is_empty())
+            .map(|it| (it.name.clone(), it.on_flavors.clone()))
+            .collect(),
         checks: checks.map(|check| check.name.clone()).collect(),
         stopped: spec.stop_policy != StopPolicy::None,
         terminating: object.metadata.deletion_timestamp.is_some(),

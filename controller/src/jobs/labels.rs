@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use berth_api::names::{GATED_BY_ANNOTATION, QUEUE_NAME_LABEL};
+pub use berth_api::names::POD_SET_LABEL;
+use berth_api::names::{GATED_BY_ANNOTATION, PLACEMENT_ANNOTATION, QUEUE_NAME_LABEL};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use crate::provisioning::PARAMETER_PREFIX;
@@ -13,8 +14,10 @@ pub const PREBUILT_LABEL: &str = "kueue.x-k8s.io/prebuilt-workload-name";
 pub const LEAST_PODS_ANNOTATION: &str = "kueue.x-k8s.io/job-min-parallelism";
 pub const COMPLETIONS_ANNOTATION: &str = "kueue.x-k8s.io/job-completions-equal-parallelism";
 /// On the pods of a job that has started.
-pub const POD_SET_LABEL: &str = "kueue.x-k8s.io/podset";
 pub const OWNER_LABEL: &str = "berth.dev/job-uid";
+
+/// In the templates of a job whose pods have seats. They get their gate as they are made: one in the template would outlast Berth.
+pub const PLACED_MARK: &str = "berth.dev/placed";
 
 pub fn label<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a String> {
     meta.labels.as_ref()?.get(key)
@@ -48,8 +51,13 @@ pub fn least_pods(meta: &ObjectMeta) -> Result<Option<i32>, String> {
 /// The annotations of a job that its Workload has too.
 pub fn passed_on(meta: &ObjectMeta) -> BTreeMap<String, String> {
     let all = meta.annotations.iter().flatten();
-    let passed = all.filter(|(key, _)| *key == GATED_BY_ANNOTATION || key.starts_with(PARAMETER_PREFIX));
-    passed.map(|(key, value)| (key.clone(), value.clone())).collect()
+    let passed = all.clone().filter(|(key, _)| {
+        [GATED_BY_ANNOTATION, PLACEMENT_ANNOTATION].contains(&key.as_str()) || key.starts_with(PARAMETER_PREFIX)
+    });
+    // JobSet and LeaderWorkerSet then steer the pods themselves.
+    let own_way =
+        all.filter(|it| it.0.ends_with("/exclusive-topology")).map(|_| (PLACEMENT_ANNOTATION.into(), "none".into()));
+    passed.map(|(key, value)| (key.clone(), value.clone())).chain(own_way).collect()
 }
 
 pub fn positive(text: Option<&String>, what: &str, key: &str) -> Result<Option<i32>, String> {

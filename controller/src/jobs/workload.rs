@@ -1,8 +1,8 @@
 //! The Workload that stands for a job.
 
 use berth_api::{
-    kueue::{Opaque, PodSet, Workload, WorkloadSpec},
-    names::{self, IN_USE_FINALIZER, JOB_UID_LABEL, REPLACES_ANNOTATION, SUBMITTED_ANNOTATION},
+    kueue::{Opaque, PodSet, Ranks, TopologyRequest, Workload, WorkloadSpec},
+    names::{self, IN_USE_FINALIZER, JOB_UID_LABEL, REPLACES_ANNOTATION, SLICE_NAME_ANNOTATION, SUBMITTED_ANNOTATION},
 };
 use berth_planner::Key;
 use k8s_openapi::{
@@ -65,34 +65,46 @@ pub fn older(workload: &Workload) -> Option<&str> {
     Some(workload.annotations().get(REPLACES_ANNOTATION)?.split_once('/')?.1)
 }
 
+/// The name that its pods have for it.
+pub fn gang(workload: &Workload) -> String {
+    workload.annotations().get(SLICE_NAME_ANNOTATION).cloned().unwrap_or_else(|| workload.name_any())
+}
+
 pub fn pod_selector(job: &JobId, workload: &Workload) -> String {
     let key = if job.kind == BATCH_JOB { "batch.kubernetes.io/controller-uid" } else { OWNER_LABEL };
     workload.annotations().get(SELECTOR_ANNOTATION).cloned().unwrap_or_else(|| format!("{key}={}", job.uid))
 }
 
-pub fn pod_set(name: &str, template: &PodTemplateSpec, count: i32) -> PodSet {
+pub fn pod_set(name: &str, template: &PodTemplateSpec, count: i32, ranks: &Ranks) -> PodSet {
     let mut template = template.clone();
+    let topology_request =
+        topology(&template).ok().and_then(|it| TopologyRequest { ranks: ranks.clone(), ..it }.store());
     template
         .metadata
         .iter_mut()
         .flat_map(|it| &mut it.labels)
         .for_each(|all| all.retain(|key, _| !labels::is_own_label(key)));
     let template = Opaque(json!(template).as_object().cloned().unwrap_or_default());
-    PodSet { name: name.into(), count, template, min_count: None, topology_request: None }
+    PodSet { name: name.into(), count, template, min_count: None, topology_request }
+}
+
+pub fn topology(template: &PodTemplateSpec) -> Result<TopologyRequest, String> {
+    let annotations = template.metadata.as_ref().and_then(|it| it.annotations.as_ref());
+    annotations.map_or(Ok(TopologyRequest::default()), TopologyRequest::annotated)
 }
 
 pub fn pod_sets(job: &Job) -> Vec<PodSet> {
     let least = labels::least_pods(&job.metadata).ok().flatten().filter(|_| job.kind.is_batch_job());
     let set = |it: &kinds::Set| PodSet {
         min_count: least.filter(|least| *least < it.count),
-        ..pod_set(&it.name, &it.template, it.count)
+        ..pod_set(&it.name, &it.template, it.count, &it.ranks)
     };
     job.sets().iter().map(set).collect()
 }
 
 /// Whether the job, as it is now, would ask for the same pods.
 pub fn has_pods_of(workload: &Workload, job: &Job) -> bool {
-    let gist = |set: &PodSet| (set.count, set.min_count, set.pod_template().ok().and_then(|it| it.spec));
+    let gist = |set: &PodSet| (set.count, set.min_count, set.pod_template().ok().map(|it| (topology(&it), it.spec)));
     let (old, new) = (&workload.spec.pod_sets, pod_sets(job));
     old.len() == new.len() && new.iter().all(|set| old.iter().any(|it| it.name == set.name && gist(it) == gist(set)))
 }
@@ -124,6 +136,7 @@ pub fn new(job: &Job, older: Option<&Workload>) -> Workload {
     annotations.extend(job.is_elastic().then(|| (ELASTIC.into(), "true".into())));
     let namespace = job.namespace().unwrap_or_default();
     annotations.extend(older.map(|it| (REPLACES_ANNOTATION.into(), format!("{namespace}/{}", it.name_any()))));
+    annotations.extend(older.map(|it| (SLICE_NAME_ANNOTATION.into(), gang(it))));
     let by_hand = (job.kind.is_batch_job() && spec["manualSelector"] == true).then(|| spec["selector"].clone());
     let selector = by_hand.and_then(|it| Selector::try_from(serde_json::from_value::<LabelSelector>(it).ok()?).ok());
     annotations.extend(selector.map(|selector| (SELECTOR_ANNOTATION.into(), selector.to_string())));

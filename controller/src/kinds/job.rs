@@ -80,6 +80,7 @@ impl Job {
                 left,
                 place: Path::default(),
                 missing: None,
+                ranks: new.map(|it| it.ranks.clone()).unwrap_or_default(),
             })
         };
         if let Some(sets) = submitted.iter().map(keep).collect() {
@@ -162,7 +163,8 @@ impl Job {
 }
 
 /// The parts of a pod template that an admission changes.
-const STEERED: [&str; 4] = ["metadata.labels", "metadata.annotations", "spec.nodeSelector", "spec.tolerations"];
+const STEERED: [&str; 5] =
+    ["metadata.labels", "metadata.annotations", "spec.nodeSelector", "spec.tolerations", "spec.schedulingGates"];
 
 /// A template with those parts alone.
 fn steering(template: &PodTemplateSpec) -> Value {

@@ -1,6 +1,6 @@
 //! Finds an object's pod sets by its kind's rules.
 
-use berth_api::{names::MAX_POD_SETS, report::decode};
+use berth_api::{kueue::Ranks, names::MAX_POD_SETS, report::decode};
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -22,8 +22,18 @@ pub struct Rule {
     otherwise: Option<Otherwise>,
     count: Option<Expression>,
     left: Option<Expression>,
+    ranks: Option<Numbering>,
     #[serde(default)]
     sidecars: Vec<Sidecar>,
+}
+
+/// The labels that the operator numbers the pods with.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Numbering {
+    label: String,
+    group_label: Option<String>,
+    groups: Option<Expression>,
 }
 
 /// The pod that the operator makes where the object has no template.
@@ -56,6 +66,7 @@ pub struct Set {
     pub place: Path,
     /// What is put there before the job starts, if the object has none.
     pub missing: Option<Value>,
+    pub ranks: Ranks,
 }
 
 impl Set {
@@ -64,7 +75,7 @@ impl Set {
             decode(template).map_err(|why| format!("{place} is no pod template: {why:.200}"))?;
         let count = i32::try_from(count).ok().filter(|it| *it >= 0);
         let count = count.ok_or_else(|| format!("{place}: give it a number of pods from 0 to 2^31 - 1"))?;
-        Ok(Self { name, template, count, left: count, place, missing: None })
+        Ok(Self { name, template, count, left: count, place, missing: None, ranks: Ranks::default() })
     }
 }
 
@@ -116,6 +127,11 @@ impl Rule {
         let left = self.left.as_ref().and_then(|it| scope.with("count", &count.into()).number(it));
         let set = Set::new(name, &template, count, place)?;
         let left = left.and_then(|it| it.clamp(0, count).try_into().ok()).unwrap_or(set.count);
-        Ok(Some(Set { left, missing, ..set }))
+        let ranks = self.ranks.as_ref().map_or_else(Ranks::default, |it| Ranks {
+            pod_index_label: Some(it.label.clone()),
+            sub_group_index_label: it.group_label.clone(),
+            sub_group_count: it.groups.as_ref().and_then(|it| scope.number(it)?.try_into().ok()),
+        });
+        Ok(Some(Set { left, missing, ranks, ..set }))
     }
 }

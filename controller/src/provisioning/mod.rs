@@ -36,7 +36,7 @@ use crate::{
 
 /// Of a Workload's annotations that become parameters of its requests.
 pub const PARAMETER_PREFIX: &str = "provreq.kueue.x-k8s.io/";
-const CONTROLLER: &str = "kueue.x-k8s.io/provisioning-request";
+pub const CONTROLLER: &str = "kueue.x-k8s.io/provisioning-request";
 const FLEET_CONTROLLER: &str = "kueue.x-k8s.io/multikueue";
 
 #[derive(Default)]

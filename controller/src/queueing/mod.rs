@@ -13,6 +13,7 @@ mod metrics;
 mod model;
 mod queue_status;
 mod record;
+mod steering;
 mod wording;
 mod writer;
 
@@ -59,7 +60,8 @@ impl Desk {
 /// With `checked` it decides, and tells there of each workload that has admission checks. Without, it only answers.
 pub async fn run(client: &Client, config: &Arc<Config>, desk: &Desk, checked: Option<&WorkQueue<Key, ()>>) {
     let (writer, all) = (Writer::new(client), Filter::default);
-    let watches = [
+    let named = |name| all().fields(&format!("metadata.name={name}"));
+    let mut watches = vec![
         updates(client, all(), Model::namespace),
         updates(client, all(), Model::flavor),
         updates(client, all(), Model::check),
@@ -75,7 +77,17 @@ pub async fn run(client: &Client, config: &Arc<Config>, desk: &Desk, checked: Op
         updates(client, all(), Model::node),
         updates(client, all(), Model::limit_range),
         updates(client, all(), Model::runtime_class),
+        updates(client, all(), Model::topology),
     ];
+    if checked.is_some() {
+        watches.extend([
+            updates(client, all().fields("status.phase!=Succeeded,status.phase!=Failed"), Model::pod),
+            updates(client, all(), Model::volume_claim),
+            updates(client, all(), Model::volume),
+            updates(client, named("cluster-autoscaler-status"), Model::autoscaler_status),
+            updates(client, named("nodeclaims.karpenter.sh"), Model::karpenter),
+        ]);
+    }
     let decide = async {
         let (mut model, mut unsynced) = (Model::new(config.clone(), checked.is_some()), watches.len());
         let (mut batches, mut questions) =

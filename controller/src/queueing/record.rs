@@ -1,25 +1,39 @@
 //! What the controller keeps of a Workload.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use berth_api::{
     kueue::{
-        self, GatePosition, PodSetRequest, Verdict, WorkloadStatus,
-        conditions::{self, ADMITTED, DEACTIVATION_TARGET, EVICTED, FINISHED, PODS_READY, QUOTA_RESERVED},
+        self, Domains, GatePosition, PodSetRequest, Verdict, WorkloadStatus,
+        conditions::{
+            self, ADMITTED, DEACTIVATION_TARGET, EVICTED, FINISHED, PODS_READY, QUOTA_RESERVED, WAITING_FOR_NODES,
+        },
     },
-    names::{GATED_BY_ANNOTATION, IN_USE_FINALIZER, JOB_UID_LABEL, REPLACES_ANNOTATION, SUBMITTED_ANNOTATION},
+    names::{
+        GATED_BY_ANNOTATION, IN_USE_FINALIZER, JOB_UID_LABEL, REPLACES_ANNOTATION, SLICE_NAME_ANNOTATION,
+        SUBMITTED_ANNOTATION,
+    },
     quantity::Quantity,
 };
-use berth_planner::{Decision, Demand, Holding, PodSet, Resources, State, Time, Version, Workload};
+use berth_planner::{
+    Admission, Decision, Demand, HOSTNAME, Holding, Placement, PodSet, Resources, State, Time, Version, Workload,
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, OwnerReference};
 use kube::ResourceExt;
 
-use super::lifecycle::{BY_CHECK, BY_PODS_NOT_READY, ON_HOLD};
+use super::{
+    lifecycle::{BY_CHECK, BY_PODS_NOT_READY, DELAYED, ON_HOLD},
+    steering::Remedy,
+    wording,
+};
 use crate::{
     clock,
     config::{Config, Place},
-    digest::{self, Prices, Sets},
+    digest::{self, Machines, Prices, Sets},
 };
+
+/// Of one set. Kubernetes has no more pods in a cluster.
+const MOST_SEATS: u32 = 150_000;
 
 pub struct Record {
     pub version: String,
@@ -40,15 +54,18 @@ pub struct Record {
     pub max_time: Option<Duration>,
     pub gated_by: Option<String>,
     pub replaces: Option<String>,
+    /// The name that its pods have for it, if that is another's.
+    pub gang: Option<String>,
     may_preempt: bool,
     counts: Vec<(String, u32)>,
     pub sets: Sets,
-    pub unhonoured: Vec<String>,
     pub status: WorkloadStatus,
     /// What it was last priced at, while it waits.
     pub requests: Vec<PodSetRequest>,
     /// The planner's, for this version.
     pub decision: Option<Decision>,
+    /// For this version too.
+    pub remedy: Option<Remedy>,
     /// When its status must be looked at again.
     pub deadline: Option<Time>,
 }
@@ -86,13 +103,14 @@ impl Record {
             replaces: annotation(REPLACES_ANNOTATION)
                 .and_then(|it| it.strip_prefix(&namespace)?.strip_prefix('/'))
                 .map(Into::into),
+            gang: annotation(SLICE_NAME_ANNOTATION).filter(|it| **it != object.name_any()).cloned(),
             may_preempt: spec.preemption_gates.iter().all(|gate| is_open(&gate.name)),
             counts: spec.pod_sets.iter().map(|set| (set.name.clone(), set.count.unsigned_abs())).collect(),
-            sets: Sets::new(&spec.pod_sets, &namespace),
-            unhonoured: spec.unhonoured().into_iter().map(Into::into).collect(),
+            sets: Sets::new(&object),
             status,
             requests: Vec::new(),
             decision: None,
+            remedy: None,
             deadline: None,
         }
     }
@@ -127,7 +145,8 @@ impl Record {
     pub fn for_planner(
         &mut self,
         namespace: &str,
-        prices: &mut Prices,
+        (prices, machines): (&mut Prices, &Machines),
+        given_up: Vec<String>,
         config: &Config,
         now: Time,
     ) -> Option<Workload> {
@@ -136,9 +155,13 @@ impl Record {
             _ if self.is(FINISHED).is_some() => return None,
             Some(admission) => State::Holding(Holding {
                 // What its pods share cannot be told from what each has, so it keeps it all.
-                admission: digest::admission(admission, |name| {
-                    (self.count(name), if self.sets.shares_a_claim() { u32::MAX } else { self.left(name) })
-                }),
+                admission: Admission {
+                    placement: self.placement(machines),
+                    ..digest::admission(admission, |name| {
+                        (self.count(name), if self.sets.shares_a_claim() { u32::MAX } else { self.left(name) })
+                    })
+                },
+                pod_sets: self.placed_sets(namespace, prices, config),
                 since: self.since(QUOTA_RESERVED).unwrap_or(self.created),
                 admitted: self.since(ADMITTED),
                 pods_ready: self.is(PODS_READY).is_some(),
@@ -149,9 +172,11 @@ impl Record {
             None => {
                 let priced = prices.of(&self.sets, namespace, |name| self.left(name), &config.resources);
                 self.requests = priced.iter().flatten().map(request).collect();
-                State::Pending(
-                    priced.map_or_else(Demand::Invalid, |sets| Demand::Pods { sets, may_preempt: self.may_preempt }),
-                )
+                State::Pending(priced.map_or_else(Demand::Invalid, |sets| Demand::Pods {
+                    sets,
+                    may_preempt: self.may_preempt,
+                    given_up,
+                }))
             }
         };
         // One that could not use its turn goes to the back.
@@ -167,8 +192,65 @@ impl Record {
             submitted: failed.map_or(created, |it| (it.last_transition_time.0.as_second(), i64::MAX)),
             run_time: self.time_left(),
             replaces: self.replaces.clone(),
+            gang: self.gang.clone(),
             state,
         })
+    }
+
+    fn assignments(&self) -> impl Iterator<Item = &kueue::PodSetAssignment> {
+        self.status.admission.iter().flat_map(|it| &it.pod_set_assignments)
+    }
+
+    /// Its place among the admission's.
+    pub fn set_index(&self, pod_set: &str) -> Option<usize> {
+        self.assignments().position(|it| it.name == pod_set)
+    }
+
+    pub fn pods_to_run(&self) -> usize {
+        self.assignments()
+            .map(|it| it.count.map_or(u32::MAX, i32::unsigned_abs).min(self.left(&it.name)) as usize)
+            .sum()
+    }
+
+    /// As its admission has it, or its remedy will.
+    pub fn placement(&self, machines: &Machines) -> Placement {
+        let awaited = self.is(WAITING_FOR_NODES).filter(|_| self.status.admission.is_some());
+        let nodes = |set: &kueue::PodSetAssignment| {
+            let all = set.topology_assignment.as_ref().map(Domains::stored).filter(|it| it.levels == [HOSTNAME]);
+            let count = set.count.map_or(self.count(&set.name), i32::unsigned_abs).min(MOST_SEATS) as usize;
+            Vec::from_iter(
+                all.iter()
+                    .flat_map(Domains::pods)
+                    .filter_map(|it| Some(machines.named(it.first()?).into()))
+                    .take(count),
+            )
+        };
+        let nodes = Vec::from_iter(self.assignments().map(nodes));
+        match (&self.remedy, awaited.and_then(|it| wording::awaited_flavor(&it.message))) {
+            (Some(Remedy::Seat(nodes)), _) => Placement::Nodes(nodes.clone()),
+            (_, Some(flavor)) => Placement::AwaitsNodes(flavor.into()),
+            _ if self.assignments().any(|it| it.delayed_topology_request.as_deref() == Some(DELAYED)) => {
+                Placement::AfterChecks
+            }
+            _ if nodes.iter().all(Vec::is_empty) => Placement::Unchecked,
+            _ => Placement::Nodes(nodes),
+        }
+    }
+
+    /// With what its admission checks add. One whose claims have gone has none, and its seats then keep no room.
+    fn placed_sets(&self, namespace: &str, prices: &mut Prices, config: &Config) -> Vec<PodSet> {
+        if self.assignments().all(|it| it.topology_assignment.is_none() && it.delayed_topology_request.is_none()) {
+            return Vec::new();
+        }
+        let mut sets = prices.of(&self.sets, namespace, |name| self.count(name), &config.resources).unwrap_or_default();
+        for update in self.status.admission_checks.iter().flat_map(|it| &it.pod_set_updates) {
+            for pod in sets.iter_mut().filter(|it| it.name == update.name).filter_map(|it| it.pod.as_mut()) {
+                let needs = &mut Arc::make_mut(pod).needs;
+                needs.node_terms.push(vec![update.node_selector.iter().map(digest::equals).collect()]);
+                needs.tolerations.extend(update.tolerations.iter().map(digest::toleration));
+            }
+        }
+        sets
     }
 
     fn count(&self, pod_set: &str) -> u32 {

@@ -3,10 +3,10 @@
 //! Some messages are matched on too, by Kueue's own tests and by its users' alerts. Those keep its formats.
 
 use berth_api::{
-    kueue::conditions::{EXCEEDS_MAX_QUOTA, MISCONFIGURED, NO_MATCHING_FLAVOR},
+    kueue::conditions::{EXCEEDS_MAX_QUOTA, EXCEEDS_NODES, MISCONFIGURED, NO_MATCHING_FLAVOR},
     quantity::format,
 };
-use berth_planner::{Flaw, Inactive, MAX_DEPTH, Obstacle, Reason, Right, Trouble};
+use berth_planner::{Flaw, Inactive, Lack, MAX_DEPTH, Obstacle, Reason, Right, Shortage, Trouble};
 
 use crate::clock;
 
@@ -71,17 +71,27 @@ pub fn waiting(reason: &Reason) -> (&'static str, String) {
         Reason::NoFlavor { pod_set, obstacles } => {
             let is_over =
                 |flavor| obstacles.iter().any(|it| it.0 == flavor && matches!(it.1, Obstacle::OverQuota { .. }));
-            let reason = if obstacles.iter().any(|it| matches!(it.1, Obstacle::QuotaInUse { .. }) && !is_over(&*it.0)) {
+            let is_small = |flavor| {
+                obstacles.iter().any(|it| it.0 == flavor && matches!(&it.1, Obstacle::NoRoom(it) if it.is_permanent))
+            };
+            let mut possible = obstacles.iter().filter(|it| !is_over(&*it.0) && !is_small(&*it.0)).map(|it| &it.1);
+            let reason = if possible.clone().any(|it| matches!(it, Obstacle::QuotaInUse { .. })) {
                 WAITING
+            } else if possible.any(|it| matches!(it, Obstacle::NoRoom(_))) {
+                "TopologyPlacementFailed"
+            } else if obstacles.iter().any(|it| is_small(&*it.0)) {
+                EXCEEDS_NODES
             } else if obstacles.iter().any(|it| is_over(&*it.0)) {
                 EXCEEDS_MAX_QUOTA
             } else {
                 NO_MATCHING_FLAVOR
             };
+            let placed =
+                obstacles.iter().find_map(|it| if let Obstacle::NoRoom(it) = &it.1 { Some(&it.pod_set) } else { None });
             (
                 reason,
                 unassigned(
-                    pod_set,
+                    placed.unwrap_or(pod_set),
                     &Vec::from_iter(obstacles.iter().map(|(flavor, it)| obstacle(flavor, it))).join(", "),
                 ),
             )
@@ -106,6 +116,11 @@ fn obstacle(flavor: &str, obstacle: &Obstacle) -> String {
         Obstacle::Taint(key) => format!("untolerated taint {key} in flavor {flavor}"),
         Obstacle::NodeSelector => format!("flavor {flavor} doesn't match node affinity"),
         Obstacle::Replaced => format!("the workload that it grows from is not in flavor {flavor}"),
+        Obstacle::NoTopology => format!("flavor {flavor} has no topologyName"),
+        Obstacle::OnlyTopology => format!("flavor {flavor} is only for pods that ask for a topology"),
+        Obstacle::NoLevel(level) => format!("the Topology of flavor {flavor} has no level {level}; correct either"),
+        Obstacle::NoRoom(it) if flavor.is_empty() => format!("it {}", shortage(it)),
+        Obstacle::NoRoom(it) => format!("in flavor {flavor} it {}", shortage(it)),
         Obstacle::QuotaInUse { resource, missing, .. } => {
             format!(
                 "insufficient unused quota for {resource} in flavor {flavor}, {} more needed",
@@ -120,6 +135,59 @@ fn obstacle(flavor: &str, obstacle: &Obstacle) -> String {
             )
         }
     }
+}
+
+/// What follows "it".
+pub fn shortage(Shortage { lack, is_permanent, .. }: &Shortage) -> String {
+    let (never, free) = if *is_permanent { ("can never fit these nodes: it ", "") } else { ("", "free ") };
+    let one = |count: usize, what: &str| {
+        if count == 1 { what.strip_suffix('s').unwrap_or(what).to_owned() } else { what.into() }
+    };
+    let words = match lack {
+        Lack::NoNode if *is_permanent => {
+            "needs a node with its labels and none of the taints that it does not tolerate; there is none".into()
+        }
+        Lack::NoNode => "needs a node that is ready and not cordoned; none of those with its labels is".into(),
+        Lack::Devices { what, needed, most, node } => {
+            format!("needs {needed} {free}{} on one node; the most is {most}, on {node}", one(*needed, what))
+        }
+        Lack::Resource { resource, needed, most, node } => {
+            let [needed, most] = [needed, most].map(|it| format(resource, it.0));
+            format!("needs {needed} {free}{resource} on one node that has the rest; the most is {most}, on {node}")
+        }
+        Lack::Constraints { node } => {
+            format!("needs {free}devices that meet its claims' constraints; {node} has enough, but not so")
+        }
+        Lack::Ports => "needs host ports that are taken on every node that has the rest".into(),
+        Lack::Pods { needed, each, most, domain, slice } => {
+            let each = each.iter().map(|(count, what)| format!(" of {count} {} each", one(*count as usize, what)));
+            let slice = slice.iter().map(|(level, size)| format!(", in slices of {size} to a {level}"));
+            let (within, best) = domain
+                .iter()
+                .map(|(level, name)| (format!(" within one {level}"), format!(", in {name}")))
+                .next()
+                .unwrap_or_default();
+            format!(
+                "needs room for {needed} pods{}{within}{}; the most is {most}{best}",
+                String::from_iter(each),
+                String::from_iter(slice)
+            )
+        }
+        Lack::Company => {
+            "has room, but not beside its other pods or as pod affinity, spread and shared claims allow".into()
+        }
+        Lack::Kept(workload) => format!("needs nodes that are kept for Workload {workload}, which has waited longer"),
+    };
+    format!("{never}{words}")
+}
+
+pub fn awaiting(flavor: &str) -> String {
+    format!("Flavor {flavor} has no room, so its pods wait for the autoscaler to add nodes")
+}
+
+/// What [`awaiting`] was given.
+pub fn awaited_flavor(message: &str) -> Option<&str> {
+    message.split(' ').nth(1)
 }
 
 /// Its name, and its words.
@@ -166,6 +234,10 @@ fn trouble(trouble: &Trouble) -> (&'static str, String) {
         Trouble::NoFlavor(name) => {
             ("FlavorNotFound", format!("uses ResourceFlavor {name}, which does not exist; create it"))
         }
+        Trouble::NoTopology(flavor, name) => (
+            "TopologyNotFound",
+            format!("uses ResourceFlavor {flavor}, whose Topology {name} does not exist; create it"),
+        ),
         Trouble::NoCheck(name) => {
             ("AdmissionCheckNotFound", format!("uses AdmissionCheck {name}, which does not exist; create it"))
         }

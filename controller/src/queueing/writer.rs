@@ -5,11 +5,14 @@ use std::{fmt, time::Duration};
 use anyhow::{Context, Result};
 use berth_api::{
     events::{Recorder, Severity},
-    kueue::{AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Workload},
+    kueue::{AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload},
     report::describe,
 };
 use berth_planner::Key;
-use k8s_openapi::api::{batch::v1::Job, core::v1::ObjectReference};
+use k8s_openapi::api::{
+    batch::v1::Job,
+    core::v1::{ObjectReference, Pod},
+};
 use kube::{
     Client,
     api::{ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, Preconditions},
@@ -19,6 +22,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, mpsc};
 
+use super::steering::{self, Move};
 use crate::work_queue::{Next, WorkQueue};
 
 /// Kueue's. Whoever removes an admission by server-side apply does so under this name, and removes only what it owns.
@@ -35,7 +39,9 @@ pub enum Kind {
     Cohort,
     Job,
     LocalQueue,
+    Pod,
     ResourceFlavor,
+    Topology,
     Workload,
 }
 
@@ -60,6 +66,8 @@ impl Target {
             Kind::Job => ApiResource::erase::<Job>(&()),
             Kind::LocalQueue => ApiResource::erase::<LocalQueue>(&()),
             Kind::ResourceFlavor => ApiResource::erase::<ResourceFlavor>(&()),
+            Kind::Pod => ApiResource::erase::<Pod>(&()),
+            Kind::Topology => ApiResource::erase::<Topology>(&()),
             Kind::Workload => ApiResource::erase::<Workload>(&()),
         }
     }
@@ -86,6 +94,8 @@ pub enum Change {
     Delete,
     /// Of a job of this kind.
     DeleteJob(ApiResource),
+    /// Of a pod, whatever its version.
+    Steer(Move),
 }
 
 /// An Event.
@@ -149,6 +159,7 @@ impl Writer {
         let request = Request::new(<DynamicObject as kube::Resource>::url_path(&resource, namespace));
         let (merge, metadata) = (PatchParams::apply(MANAGER), json!({ "name": name, "resourceVersion": version }));
         let request = match change {
+            Change::Steer(step) => return steering::write(&self.client, &target.key, &uid, step).await,
             Change::Object(mut patch) => {
                 patch["metadata"]["resourceVersion"] = version.into();
                 request.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch))

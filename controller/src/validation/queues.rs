@@ -37,7 +37,8 @@ pub fn local_queue(object: &LocalQueue) -> Check {
     digest::local_queue(object).1.map_or(Ok(()), Err)
 }
 
-pub fn flavor(ResourceFlavor { spec, .. }: &ResourceFlavor) -> Check {
+pub fn flavor(flavor @ ResourceFlavor { spec, .. }: &ResourceFlavor) -> Check {
+    crate::digest::patience(flavor)?;
     labels::all("spec.nodeLabels", &spec.node_labels)?;
     for (index, taint) in spec.node_taints.iter().enumerate() {
         let field = format!("spec.nodeTaints[{index}]");

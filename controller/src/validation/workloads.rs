@@ -13,7 +13,7 @@ const HOLDS: &str = "while the workload holds quota";
 
 pub fn state(workload: &Workload) -> Check {
     let (sets, status) = (&workload.spec.pod_sets, workload.status.clone().unwrap_or_default());
-    Sets::new(sets, "").check()?;
+    Sets::new(workload).check()?;
     for set in sets {
         let meta = set.pod_template().ok().and_then(|it| it.metadata).unwrap_or_default();
         let field = format!("spec.podSets[{}].template.metadata", set.name);

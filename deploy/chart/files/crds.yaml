@@ -2527,7 +2527,7 @@ spec:
                 maxItems: 8
                 type: array
               topologyName:
-                description: Not honoured; queues that use the flavor say so in their status.
+                description: The Topology of its nodes.
                 maxLength: 253
                 nullable: true
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
@@ -2612,7 +2612,7 @@ spec:
                 maxItems: 8
                 type: array
               topologyName:
-                description: Not honoured; queues that use the flavor say so in their status.
+                description: The Topology of its nodes.
                 maxLength: 253
                 nullable: true
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
@@ -2652,7 +2652,7 @@ spec:
         description: The node labels that say how near nodes are to each other.
         properties:
           spec:
-            description: "Not honoured: queues whose flavors name it say so."
+            description: A flavor that names none has the one called `berth`.
             properties:
               levels:
                 description: The widest first.
@@ -2695,7 +2695,7 @@ spec:
         description: The node labels that say how near nodes are to each other.
         properties:
           spec:
-            description: "Not honoured: queues whose flavors name it say so."
+            description: A flavor that names none has the one called `berth`.
             properties:
               levels:
                 description: The widest first.
@@ -2879,7 +2879,7 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     topologyRequest:
-                      description: Not honoured.
+                      description: How close its pods must be, and the labels that number them.
                       nullable: true
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
@@ -3337,7 +3337,7 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     topologyRequest:
-                      description: Not honoured.
+                      description: How close its pods must be, and the labels that number them.
                       nullable: true
                       type: object
                       x-kubernetes-preserve-unknown-fields: true

@@ -8,6 +8,7 @@ batch/job:
   podSets:
     - at: spec
       template: template
+      ranks: {label: &index batch.kubernetes.io/job-completion-index}
       count: "least(it.?parallelism.orValue(1), it.?completions.orValue(2147483647))"
       left: "it.?completions.orValue(count) - job.?status.?succeeded.orValue(0)"
   # Pods that have succeeded count, or a job of many short pods would never have all of them ready at once.
@@ -33,7 +34,7 @@ statefulset:
   plural: statefulsets
   gates: AllPods
   podSets:
-    - {at: spec, template: template, count: *replicas}
+    - {at: spec, template: template, count: *replicas, ranks: {label: apps.kubernetes.io/pod-index}}
 
 leaderworkerset.x-k8s.io/leaderworkerset:
   apiVersion: leaderworkerset.x-k8s.io/v1
@@ -45,6 +46,7 @@ leaderworkerset.x-k8s.io/leaderworkerset:
     - at: spec.leaderWorkerTemplate
       name: "has(it.leaderTemplate) ? 'worker' : 'main'"
       template: workerTemplate
+      ranks: {label: leaderworkerset.sigs.k8s.io/worker-index}
       count: "it.?size.orValue(1) - (has(it.leaderTemplate) ? 1 : 0)"
 
 jobset.x-k8s.io/jobset:
@@ -57,6 +59,7 @@ jobset.x-k8s.io/jobset:
     - each: spec.replicatedJobs
       name: it.name
       template: template.spec.template
+      ranks: {label: *index, groupLabel: jobset.sigs.k8s.io/job-index, groups: *replicas}
       count: >-
         it.?replicas.orValue(1) * least(it.template.spec.?parallelism.orValue(1), it.template.spec.?completions.orValue(2147483647))
       # A failure policy may run them all again.
@@ -93,7 +96,7 @@ kubeflow.org/pytorchjob: &kubeflow
   suspend: spec.runPolicy.suspend
   priorityClass: spec.runPolicy.schedulingPolicy.priorityClass
   podSets:
-    - {each: spec.pytorchReplicaSpecs, template: template, count: *replicas}
+    - {each: spec.pytorchReplicaSpecs, template: template, count: *replicas, ranks: &roles {label: training.kubeflow.org/replica-index}}
   active: job.status.replicaStatuses.exists(role, job.status.replicaStatuses[role].?active.orValue(0) > 0)
   ready: "'Running' in conditions"
   succeeded: "'Succeeded' in conditions"
@@ -103,32 +106,32 @@ kubeflow.org/tfjob:
   kind: TFJob
   plural: tfjobs
   podSets:
-    - {each: spec.tfReplicaSpecs, template: template, count: *replicas}
+    - {each: spec.tfReplicaSpecs, template: template, count: *replicas, ranks: *roles}
 kubeflow.org/xgboostjob:
   <<: *kubeflow
   kind: XGBoostJob
   plural: xgboostjobs
   podSets:
-    - {each: spec.xgbReplicaSpecs, template: template, count: *replicas}
+    - {each: spec.xgbReplicaSpecs, template: template, count: *replicas, ranks: *roles}
 kubeflow.org/paddlejob:
   <<: *kubeflow
   kind: PaddleJob
   plural: paddlejobs
   podSets:
-    - {each: spec.paddleReplicaSpecs, template: template, count: *replicas}
+    - {each: spec.paddleReplicaSpecs, template: template, count: *replicas, ranks: *roles}
 kubeflow.org/jaxjob:
   <<: *kubeflow
   kind: JAXJob
   plural: jaxjobs
   podSets:
-    - {each: spec.jaxReplicaSpecs, template: template, count: *replicas}
+    - {each: spec.jaxReplicaSpecs, template: template, count: *replicas, ranks: *roles}
 kubeflow.org/mpijob:
   <<: *kubeflow
   apiVersion: kubeflow.org/v2beta1
   kind: MPIJob
   plural: mpijobs
   podSets:
-    - {each: spec.mpiReplicaSpecs, template: template, count: *replicas}
+    - {each: spec.mpiReplicaSpecs, template: template, count: *replicas, ranks: *roles}
 
 ray.io/raycluster:
   apiVersion: ray.io/v1
@@ -151,6 +154,7 @@ ray.io/raycluster:
       each: spec.workerGroupSpecs
       name: it.groupName
       template: template
+      ranks: {label: ray.io/replica-host-index, groupLabel: ray.io/worker-group-replica-index, groups: *replicas}
       # KubeRay runs no fewer than minReplicas, whatever replicas says.
       count: "greatest(it.?replicas.orValue(1), it.?minReplicas.orValue(0)) * greatest(it.?numOfHosts.orValue(1), 1)"
   refuse:

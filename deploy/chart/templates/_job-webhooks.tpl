@@ -40,7 +40,7 @@
       expression: >-
         object.{{ $queue }}.hasValue()
         || (oldObject == null ? object.metadata.?annotations[?"kueue.x-k8s.io/pod-suspending-parent"] : oldObject.{{ $queue }}).hasValue()
-        || oldObject == null && object.metadata.?annotations[?"berth.dev/elastic"].hasValue()
+        || oldObject == null && ["berth.dev/elastic", "berth.dev/placed"].exists(key, object.metadata.?annotations[?key].hasValue())
     - name: concerns-quota
       expression: >-
         oldObject == null

@@ -11,7 +11,7 @@ metadata: {name: berth-uninstall, annotations: {{ $hook }}}
 rules:
   - {apiGroups: [""], resources: [namespaces, pods], verbs: [list, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
-  - {apiGroups: [kueue.x-k8s.io], resources: [admissionchecks, clusterqueues, resourceflavors, workloads], verbs: [list, patch]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [admissionchecks, clusterqueues, resourceflavors, topologies, workloads], verbs: [list, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -1,9 +1,9 @@
 //! The layouts that an idle card could take. Like cards have one menu between them.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use berth_layout::{
-    Cut, GPU_RESOURCE, Layout, Model, Offer, Plugin, Replicas, SHARED_GPU_RESOURCE,
+    Cut, Freedom, GPU_RESOURCE, Layout, Model, Offer, Plugin, Replicas, SHARED_GPU_RESOURCE,
     mig::{self, Partitions, Profile},
 };
 
@@ -53,16 +53,12 @@ impl Menu {
         order.dedup_by_key(|partition| partition.profile);
         let profiles = Vec::from_iter(order.iter().filter_map(|partition| partition.profile(&model.profiles).cloned()));
 
-        let replicas = Replicas { count: slots, resource: SHARED_GPU_RESOURCE.into(), mps: false, one_only: false };
-        let replicated = Plugin { single: false, replicas: [(GPU_RESOURCE.into(), replicas)].into() };
-        let whole = [None, Some(Plugin::default()), Some(replicated)].map(|plugin| Layout { cut: Cut::Whole, plugin });
-        let shared = if pools { vec![Cut::Pool { slots }] } else { (1..=slots).rev().map(Cut::Slots).collect() };
         let partitioned = profiles.iter().map(|profile| filled(model, Partitions::new(), profile));
         let partitioned = partitioned
             .flat_map(|all| [Layout::by_dra(Cut::OnClaim(all.clone())), Layout::by_plugin(Cut::Static(all))]);
         let possible = |layout: Layout| layout.check(model).is_ok().then(|| Choice::new(layout, model));
         Self {
-            undivided: whole.into_iter().chain(shared.into_iter().map(Layout::by_dra)).filter_map(possible).collect(),
+            undivided: undivided(slots, pools).filter_map(possible).collect(),
             partitioned: partitioned.filter_map(possible).collect(),
             model: model.clone(),
             sharing: (slots, pools),
@@ -83,6 +79,27 @@ impl Menu {
             .chain(self.partitioned.iter().filter(move |_| freedom.mig));
         existing.map(|layout| Choice::new(layout, &card.model)).chain(open.cloned())
     }
+}
+
+/// Every device that a card offers in this layout, or could in another once it is idle. Those that waste least are first.
+pub fn possible(model: &Model, layout: &Layout, freedom: Option<Freedom>, (slots, pools): (u32, bool)) -> Vec<Offer> {
+    let Some(freedom) = freedom else { return layout.offers(model) };
+    let existing = Some(&layout.cut).filter(|cut| matches!(cut, Cut::Existing(_)));
+    let anywhere = freedom.mig.then_some(&Cut::Any { whole: false, pool: None, mig: true });
+    let cuts =
+        existing.into_iter().chain(anywhere).flat_map(|it| [Layout::by_dra(it.clone()), Layout::by_plugin(it.clone())]);
+    let undivided = undivided(slots, pools).filter(|it| freedom.whole && it.check(model).is_ok());
+    let mut seen = BTreeSet::new();
+    let all = undivided.chain(cuts).chain([layout.clone()]).flat_map(|it| it.offers(model));
+    all.filter(|it| seen.insert(it.clone())).collect()
+}
+
+fn undivided(slots: u32, pools: bool) -> impl Iterator<Item = Layout> {
+    let replicas = Replicas { count: slots, resource: SHARED_GPU_RESOURCE.into(), mps: false, one_only: false };
+    let replicated = Plugin { single: false, replicas: [(GPU_RESOURCE.into(), replicas)].into() };
+    let whole = [None, Some(Plugin::default()), Some(replicated)].map(|plugin| Layout { cut: Cut::Whole, plugin });
+    let shared = if pools { vec![Cut::Pool { slots }] } else { (1..=slots).rev().map(Cut::Slots).collect() };
+    whole.into_iter().chain(shared.into_iter().map(Layout::by_dra))
 }
 
 /// Fills the room that is left with one profile, since more pods like the last are likely.

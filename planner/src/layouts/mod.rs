@@ -12,6 +12,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use berth_layout::{Freedom, Layout, Model, Offer, Part};
 use menu::Menus;
+pub use menu::possible;
 use plan::Plan;
 
 use crate::{Key, Labels, Requirement, Resources, Taint, Toleration};

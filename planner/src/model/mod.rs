@@ -1,10 +1,14 @@
 //! What the planner is told: a digest of each object.
 
+mod nodes;
+mod pods;
 mod queues;
 mod workloads;
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
+pub use nodes::*;
+pub use pods::*;
 pub use queues::*;
 pub use workloads::*;
 
@@ -57,6 +61,17 @@ pub enum Event {
     Flavor(String, Option<Flavor>),
     /// Whether an admission check is active.
     Check(String, Option<bool>),
+    /// Whether an admission check gets nodes for its workloads.
+    Provisioner(String, bool),
+    /// Whether something adds nodes for pods that wait.
+    Autoscaled(bool),
+    /// Its levels, the widest first.
+    Topology(String, Option<Vec<String>>),
+    Node(String, Option<Node>),
+    /// One that has ended, or has no node, is gone too.
+    Pod(Key, Option<Pod>),
+    /// One that is not allocated is gone too.
+    Claim(Key, Option<Allocation>),
     Cohort(String, Option<Cohort>),
     ClusterQueue(String, Option<ClusterQueue>),
     LocalQueue(Key, Option<LocalQueue>),

@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use crate::{Amount, Budget, Labels, Requirement, Taint, Toleration};
 
@@ -8,6 +8,9 @@ pub struct Flavor {
     /// Only those that keep pods away.
     pub taints: Vec<Taint>,
     pub tolerations: Vec<Toleration>,
+    pub topology: Option<String>,
+    /// Whether nodes are added for pods that wait. Absent for whatever the cluster does.
+    pub is_elastic: Option<bool>,
 }
 
 /// A member of a tree of cohorts. A ClusterQueue is one too, with no members of its own.
@@ -56,6 +59,10 @@ pub struct ClusterQueue {
     pub min_run_time: Duration,
     pub budget: Option<Budget>,
     pub checks: Vec<String>,
+    /// Of those that are not for all flavors.
+    pub check_flavors: BTreeMap<String, Vec<String>>,
+    /// How long its first workload waits for room before nodes are kept for it. Absent for never.
+    pub reserve_after: Option<Duration>,
     pub stopped: bool,
     pub terminating: bool,
 }

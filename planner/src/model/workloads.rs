@@ -1,6 +1,6 @@
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use crate::{Amount, Requirement, Slot, Time, Toleration, Version};
+use crate::{Amount, Name, PodShape, Requirement, Slot, Time, Toleration, Version};
 
 #[derive(Clone, Debug)]
 pub struct Workload {
@@ -14,6 +14,8 @@ pub struct Workload {
     pub run_time: Option<Duration>,
     /// A workload of its namespace that it grows from. It has that one's flavors, and is charged only for the rest.
     pub replaces: Option<String>,
+    /// The name that its pods have for it, if that is not its own: that of the first workload that it has grown from.
+    pub gang: Option<String>,
     pub state: State,
 }
 
@@ -28,6 +30,8 @@ pub enum Demand {
     Pods {
         sets: Vec<PodSet>,
         may_preempt: bool,
+        /// The flavors whose new nodes it has waited for in vain.
+        given_up: Vec<String>,
     },
     /// Why it can never be admitted as it is.
     Invalid(String),
@@ -44,6 +48,8 @@ impl Demand {
 #[derive(Clone, Debug)]
 pub struct Holding {
     pub admission: Admission,
+    /// Needed unless its fit is unchecked.
+    pub pod_sets: Vec<PodSet>,
     /// When it got the quota.
     pub since: Time,
     /// When it had passed its admission checks too.
@@ -63,6 +69,8 @@ pub struct PodSet {
     /// The node selector and required affinity. A node must meet all the requirements of one term, if there are any.
     pub node_terms: Vec<Vec<Requirement>>,
     pub tolerations: Vec<Toleration>,
+    /// Absent for pods that are never placed.
+    pub pod: Option<Arc<PodShape>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -98,6 +106,20 @@ impl Request {
 pub struct Admission {
     pub cluster_queue: String,
     pub pod_sets: Vec<Assignment>,
+    pub placement: Placement,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Placement {
+    /// It is admitted on quota alone.
+    #[default]
+    Unchecked,
+    /// By pod set: the node of each pod, in the order of their ranks.
+    Nodes(Vec<Vec<Name>>),
+    /// Its nodes are chosen once an admission check has got them.
+    AfterChecks,
+    /// Its pods wait for an autoscaler to add nodes to this flavor.
+    AwaitsNodes(String),
 }
 
 #[derive(Clone, Debug, PartialEq)]

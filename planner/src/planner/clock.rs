@@ -34,7 +34,7 @@ impl Planner {
     /// When there is something to decide even if no event comes.
     pub fn deadline(&self) -> Option<Time> {
         let Clock { maturities, next_sample, next_reading, .. } = &self.clock;
-        [maturities.first().map(|it| it.0), *next_sample, *next_reading].into_iter().flatten().min()
+        [maturities.first().map(|it| it.0), *next_sample, *next_reading, self.next_earmark].into_iter().flatten().min()
     }
 
     pub(super) fn follow_clock(&mut self) {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Planner,
+    seats::Plan,
     workloads::{Entry, Hold, Stage, Standing},
 };
 use crate::{
@@ -15,16 +16,23 @@ use crate::{
 };
 
 impl Planner {
+    pub(super) fn first_of(&self, name: &Name, class: ClassId) -> (Arc<Shape>, Arc<Key>) {
+        let class = &self.pools[name].backlog.classes[&class];
+        (class.shape.clone(), class.members.first().expect("a class has members").key.clone())
+    }
+
+    pub(super) fn admission(&self, name: &Name, class: ClassId, proposal: &Proposal) -> Admission {
+        let class = &self.pools[name].backlog.classes[&class];
+        let Some(Ok(menu)) = &class.menu else { unreachable!("a proposal is for a class that has a menu") };
+        menu.admission(name, class.shape.demand.pod_sets(), proposal, &self.slots)
+    }
+
     pub(super) fn enact(&mut self, name: &Name, class: ClassId, proposal: Proposal) {
-        let (node, class) = (self.pools[name].node, &self.pools[name].backlog.classes[&class]);
-        let (Some(Ok(menu)), Some(rank), shape) = (&class.menu, class.members.first(), class.shape.clone()) else {
-            unreachable!("a proposal is for a member of a class that has a menu");
-        };
-        let admission = menu.admission(name, shape.demand.pod_sets(), &proposal.picks, &proposal.counts, &self.slots);
-        let key = rank.key.clone();
+        let (node, (shape, key)) = (self.pools[name].node, self.first_of(name, class));
+        let admission = self.admission(name, class, &proposal);
         let evicted = proposal.victims.into_iter().filter(|victim| self.evict(victim, &key, name));
         let victims = Vec::from_iter(evicted.map(|victim| victim.tenant.rank.key.clone()));
-        let fits_now = self.forest.fits(Book::Now, node, &proposal.load);
+        let fits_now = self.forest.fits(Book::Now, node, &proposal.load) && !proposal.awaits_room;
         self.grant(&key, name, shape, admission, victims, fits_now);
     }
 
@@ -48,6 +56,10 @@ impl Planner {
         let mut any = false;
         for key in Vec::from_iter(evicted.map(|it| it.0.clone())) {
             let Some(Hold { tenant, preemptor: Some(by), .. }) = self.workloads[&key].hold() else { continue };
+            // It may be in the way of a place, whatever the quota.
+            if self.workloads.get(&by.workload).and_then(Entry::hold).is_some_and(|it| it.nodes().is_some()) {
+                continue;
+            }
             let (node, slots) = (self.pools[&tenant.pool].node, Vec::from_iter(tenant.load.iter().map(|it| it.0)));
             // A queue may reclaim only so much as it then does not borrow.
             let would_borrow = !self.forest.borrows_any(node, &slots) && !self.forest.holds(node, &tenant.load);
@@ -85,17 +97,20 @@ impl Planner {
             rank: rank.clone(),
             pool: pool.clone(),
             local_queue,
+            gang: shape.gang.clone().unwrap_or_else(|| key.clone()),
             load: whole.clone(),
             since,
             ends,
             replaced: false,
         };
+        let plan = Plan::new(&admission, shape.demand.pod_sets());
         let (stage, decision) = match fits_now {
             false => (Stage::Promised { shape, admission }, None),
             true => (Stage::Decided(shape), Some((key.clone(), Decision::Admit(admission)))),
         };
-        let standing =
-            Standing::Holding(Hold { tenant: tenant.into(), whole, replaces, stage, victims, preemptor: None }.into());
+        let standing = Standing::Holding(
+            Hold { tenant: tenant.into(), whole, replaces, stage, victims, preemptor: None, plan }.into(),
+        );
         self.replace(key, Some(Entry { version, rank, standing }));
         self.decisions.extend(decision);
     }

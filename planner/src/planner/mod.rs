@@ -2,11 +2,13 @@
 
 mod bracket;
 mod clock;
+mod earmarks;
 mod enact;
 mod nominate;
 mod pass;
 mod promises;
 mod queues;
+mod seats;
 mod views;
 mod workloads;
 
@@ -19,18 +21,18 @@ use std::{
 use workloads::Entry;
 
 use crate::{
-    Changes, Cohort, Decision, Event, Flavor, Key, Labels, Settings, Time,
+    Changes, Cohort, Decision, Event, Flavor, Key, Settings, Time,
     backlog::Rank,
     budget::Meter,
     pool::{Local, Pool},
     quota::{Forest, Name, SlotId, Slots},
+    terrain::Terrain,
 };
 
 #[derive(Default)]
 pub struct Planner {
     settings: Settings,
     now: Time,
-    namespaces: BTreeMap<String, Labels>,
     flavors: BTreeMap<String, Arc<Flavor>>,
     checks: BTreeMap<String, bool>,
     cohorts: BTreeMap<Name, Cohort>,
@@ -38,6 +40,11 @@ pub struct Planner {
     locals: BTreeMap<Key, Local>,
     slots: Slots,
     forest: Forest,
+    terrain: Terrain,
+    /// The queues in which something may wait for room.
+    roomless: BTreeSet<Name>,
+    heads: BTreeMap<Name, earmarks::Head>,
+    next_earmark: Option<Time>,
     workloads: BTreeMap<Arc<Key>, Entry>,
     promises: BTreeSet<Rank>,
     /// The strict queues whose heads keep others from quota.
@@ -66,6 +73,7 @@ struct Marks {
     due: BTreeMap<Name, bool>,
     /// The queues in whose trees quota has come free: in these slots, or in any.
     freed: BTreeMap<Name, Option<BTreeSet<SlotId>>>,
+    stirred: seats::Stir,
 }
 
 impl Marks {
@@ -92,6 +100,19 @@ impl Planner {
             Event::Namespace(name, labels) => self.set_namespace(name, labels),
             Event::Flavor(name, flavor) => self.set_flavor(name, flavor),
             Event::Check(name, active) => self.set_check(name, active),
+            Event::Provisioner(name, provisions) => {
+                let all = &mut self.terrain.provisioners;
+                let is_news = if provisions { all.insert(name) } else { all.remove(&name) };
+                self.stir(is_news, seats::Stir::All);
+            }
+            Event::Autoscaled(is) => {
+                let was = mem::replace(&mut self.terrain.is_autoscaled, is);
+                self.stir(is != was, seats::Stir::All);
+            }
+            Event::Topology(name, levels) => self.set_topology(name, levels),
+            Event::Node(name, node) => self.set_node(&name, node),
+            Event::Pod(key, pod) => self.set_pod(key, pod),
+            Event::Claim(key, claim) => self.set_claim(key, claim),
             Event::Cohort(name, spec) => self.set_cohort(name.into(), spec),
             Event::ClusterQueue(name, spec) => self.set_cluster_queue(&name, spec),
             Event::LocalQueue(key, spec) => self.set_local_queue(key, spec),
@@ -112,7 +133,9 @@ impl Planner {
             self.replant();
         }
         self.follow_clock();
+        self.review_earmarks();
         self.admit_all();
+        self.terrain.cluster.settle();
         self.read_meters();
         mem::take(&mut self.decisions)
             .into_iter()

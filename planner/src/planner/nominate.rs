@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Planner;
+use super::{Planner, seats::Plan};
 use crate::{
     Demand, Reason,
     backlog::{Class, ClassId, Shape},
@@ -27,7 +27,7 @@ impl Planner {
             Ok(spec) => spec,
             Err(inactive) => return Some(Reason::QueueInactive(inactive)),
         };
-        let selector = spec.namespaces.as_ref().zip(self.namespaces.get(&shape.local_queue.namespace));
+        let selector = spec.namespaces.as_ref().zip(self.terrain.cluster.namespaces.get(&shape.local_queue.namespace));
         if !selector.is_some_and(|(selector, labels)| selector.iter().all(|requirement| requirement.matches(labels))) {
             return Some(Reason::NamespaceNotSelected { cluster_queue: name.to_string() });
         }
@@ -64,8 +64,13 @@ impl Planner {
         let ends = self.now.saturating_add(self.pools[name].backlog.classes[&class].shape.run_time?);
         self.prepare_menu(name, head).ok()?;
         let proposal = self.propose(name, class, false).ok()?;
-        self.search(name, head, |world, head, _| world.may_pass(&head, &proposal.load, ends))
-            .then_some((class, proposal))
+        // Its seats are taken while the head is tried, as if it had left already until it is said to stay.
+        let (shape, key) = self.first_of(name, class);
+        let plan = Plan::new(&self.admission(name, class, &proposal), shape.demand.pod_sets());
+        self.suppose_seats(&key, plan.as_deref());
+        let passes = self.search(name, head, |world, head, _| world.may_pass(&head, (&key, &proposal.load), ends));
+        self.suppose_seats(&key, None);
+        passes.then_some((class, proposal))
     }
 
     fn prepare_menu(&mut self, name: &Name, class: ClassId) -> Result<(), Reason> {
@@ -73,17 +78,22 @@ impl Planner {
         let (Some(spec), Some(Class { shape, menu, .. })) = (&pool.spec, pool.backlog.classes.get_mut(&class)) else {
             unreachable!("the class would be barred");
         };
-        let make = || Menu::new((name, spec), shape.demand.pod_sets(), &self.flavors, &mut self.slots).map(Arc::new);
+        let make = || {
+            Menu::new((name, spec), shape.demand.pod_sets(), (&self.flavors, &self.terrain), &mut self.slots)
+                .map(Arc::new)
+        };
         menu.get_or_insert_with(make).as_ref().map(drop).map_err(Reason::clone)
     }
 
     /// The class has its menu. `look` is also told whether a gate keeps it from preempting.
-    fn search<T>(
+    pub(super) fn search<T>(
         &mut self,
         name: &Name,
         class: ClassId,
         look: impl FnOnce(&mut World<'_>, Seeker<'_>, bool) -> T,
     ) -> T {
+        let older = self.pools[name].backlog.classes[&class].shape.replaces.clone();
+        let seats = older.and_then(|it| self.kept_seats(&it));
         let pool = &self.pools[name];
         let Class { shape, members, menu, .. } = &pool.backlog.classes[&class];
         let (Some(queue), Some(Ok(menu)), Some(rank)) = (&pool.spec, menu, members.first()) else {
@@ -99,9 +109,15 @@ impl Planner {
         let older = shape.replaces.as_ref().and_then(|key| Some((key, self.workloads.get(key)?.hold()?)));
         let replaces =
             older.filter(|(_, it)| it.can_grow_in(name) && !it.tenant.replaced).map(|(key, it)| (key, &it.whole));
-        let seeker =
-            Seeker { rank, pod_sets: shape.demand.pod_sets(), menu, queue, node: pool.node, licence, replaces };
+        let given_up = if let Demand::Pods { given_up, .. } = &shape.demand { &given_up[..] } else { &[] };
+        let (pod_sets, node) = (shape.demand.pod_sets(), pool.node);
+        let seeker = Seeker { rank, pod_sets, menu, queue, node, licence, replaces, seats: &seats, given_up };
         let (forest, pools, locals, slots) = (&mut self.forest, &self.pools, &self.locals, &self.slots);
-        look(&mut World { forest, pools, locals, slots, settings: &self.settings, now: self.now }, seeker, is_gated)
+        let (terrain, settings, now, in_the_way) = (&mut self.terrain, &self.settings, self.now, Default::default());
+        look(
+            &mut World { forest, terrain, pools, locals, slots, settings, now, in_the_way, unlifted: 0 },
+            seeker,
+            is_gated,
+        )
     }
 }

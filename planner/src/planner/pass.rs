@@ -12,9 +12,10 @@ use std::{
 use super::{
     Planner,
     bracket::{Bracket, Entrant},
+    seats::Stir,
 };
 use crate::{
-    Decision, Order, Reason, Victims,
+    Decision, Lack, Order, Placement, Reason, Victims,
     backlog::{Class, ClassId, Rank},
     quota::{Book, Load, Name, NodeId, SlotId},
     search::{Proposal, Refusal},
@@ -59,8 +60,24 @@ impl Planner {
         self.blockers.iter().filter(is_here).cloned()
     }
 
+    /// Marks what a change on the nodes may have helped, or has made of a promise.
+    fn follow_room(&mut self) {
+        let stirred = mem::take(&mut self.marks.stirred);
+        if stirred == Stir::None {
+            return;
+        }
+        self.roomless.retain(|name| {
+            self.marks.visit(name, false);
+            let is_helped = |lack: &Lack| stirred == Stir::All || *lack == Lack::Company;
+            self.pools.get_mut(name).is_some_and(|pool| pool.backlog.stir(is_helped))
+        });
+        let promises = self.promises.iter().filter_map(|it| self.workloads[&it.key].hold());
+        promises.filter(|it| it.nodes().is_some()).for_each(|it| self.marks.visit(&it.tenant.pool, false));
+    }
+
     /// By root: each queue to visit, with the classes to try.
     fn due_trees(&mut self) -> BTreeMap<NodeId, BTreeMap<Name, BTreeSet<ClassId>>> {
+        self.follow_room();
         let mut freed = BTreeMap::<_, Option<Vec<SlotId>>>::new();
         for (name, slots) in mem::take(&mut self.marks.freed) {
             let Some(pool) = self.pools.get(&name) else { continue };
@@ -219,7 +236,8 @@ impl Planner {
     ) -> bool {
         let node = self.pools[name].node;
         let fits = [Book::Now, Book::Soon].into_iter().all(|book| self.forest.fits(book, node, &proposal.load));
-        let is_sound = fits && proposal.victims.is_empty() && !self.is_held_up() && !is_backfill;
+        let has_its_room = !has_changed || proposal.placement == Placement::Unchecked;
+        let is_sound = fits && has_its_room && proposal.victims.is_empty() && !self.is_held_up() && !is_backfill;
         if (has_changed || is_kept) && !is_sound {
             match self.propose(name, class, !is_backfill) {
                 Ok(next) if !has_changed && (!is_backfill || fits) => {
@@ -255,5 +273,7 @@ impl Planner {
     fn park(&mut self, name: &Name, class: ClassId, reason: &Reason) {
         let untold = self.pools.get_mut(name).map(|pool| pool.backlog.explain(class, reason));
         self.decisions.extend(untold.into_iter().flatten().map(|key| (key, Decision::Wait(reason.clone()))));
+        self.roomless.extend(reason.lacks().next().map(|_| name.clone()));
+        self.note_hunger(name, class);
     }
 }

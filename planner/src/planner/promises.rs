@@ -5,7 +5,7 @@ use super::{
     workloads::{Hold, Stage, Standing},
 };
 use crate::{
-    Order,
+    Order, SeatState,
     backlog::Rank,
     quota::{Book, NodeId},
 };
@@ -28,8 +28,12 @@ impl Planner {
                 }
             }
         }
-        for Hold { tenant, stage, victims, .. } in Vec::from_iter(all.iter().filter_map(|rank| self.promise(rank))) {
-            let fits = self.forest.fits(Book::Now, self.pools[&tenant.pool].node, &tenant.load) && !self.is_held_up();
+        for hold in Vec::from_iter(all.iter().filter_map(|rank| self.promise(rank))) {
+            let (has_room, Hold { tenant, stage, victims, .. }) =
+                (self.worst_seat(&hold) <= Some(SeatState::Clear), hold);
+            let fits = has_room
+                && self.forest.fits(Book::Now, self.pools[&tenant.pool].node, &tenant.load)
+                && !self.is_held_up();
             if let (Stage::Promised { shape, admission }, true) = (stage, fits) {
                 self.grant(&tenant.rank.key, &tenant.pool, shape, admission, victims, true);
             }
@@ -53,6 +57,11 @@ impl Planner {
     /// A promise that cost no eviction is made anew in each decision, so that it passes nobody.
     fn has_lost_its_grounds(&mut self, hold: &Hold, is_first_look: bool) -> bool {
         let Stage::Promised { shape, admission } = &hold.stage else { return false };
+        // Its victims have given up their quota, and a pod of theirs may never go.
+        let have_left = hold.victims.iter().all(|it| self.workloads.get(it).is_none_or(|it| it.hold().is_none()));
+        if is_first_look && have_left && self.worst_seat(hold) == Some(SeatState::Blocked) {
+            return true;
+        }
         let flavors = || self.pools[&hold.tenant.pool].spec.iter().flat_map(|spec| spec.member.flavors());
         let stays = |victim| self.workloads.get(victim).and_then(|it| it.hold()).is_some_and(|it| it.is_in(Book::Soon));
         is_first_look && (hold.victims.is_empty() || hold.victims.iter().any(stays) || self.is_passed(hold))
@@ -60,12 +69,12 @@ impl Planner {
             || self.bar_shape(&hold.tenant.pool, shape).is_some()
     }
 
-    fn is_uncovered(&mut self, Hold { tenant, .. }: &Hold, _: bool) -> bool {
+    fn is_uncovered(&mut self, hold @ Hold { tenant, .. }: &Hold, _: bool) -> bool {
         let node = self.pools[&tenant.pool].node;
         self.forest.charge(Book::Soon, node, &tenant.load, -1);
         let fits = self.forest.fits(Book::Soon, node, &tenant.load);
         self.forest.charge(Book::Soon, node, &tenant.load, 1);
-        !fits
+        !fits || self.worst_seat(hold) == Some(SeatState::Lost)
     }
 
     /// Whether another waits ahead of it in a strict queue.

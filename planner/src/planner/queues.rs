@@ -10,7 +10,7 @@ use crate::{
 
 impl Planner {
     pub(super) fn set_namespace(&mut self, name: String, labels: Option<Labels>) {
-        if self.namespaces.get(&name) == labels.as_ref() {
+        if self.terrain.cluster.namespaces.get(&name) == labels.as_ref() {
             return;
         }
         let locals = self.locals.range(Key::new(&name, "")..).take_while(|(key, _)| key.namespace == name);
@@ -18,8 +18,8 @@ impl Planner {
             self.marks.visit(&spec.cluster_queue.as_str().into(), true);
         }
         match labels {
-            Some(labels) => self.namespaces.insert(name, labels),
-            None => self.namespaces.remove(&name),
+            Some(labels) => self.terrain.cluster.namespaces.insert(name, labels),
+            None => self.terrain.cluster.namespaces.remove(&name),
         };
     }
 
@@ -38,7 +38,7 @@ impl Planner {
         self.checks.extend(active.map(|active| (name, active)));
     }
 
-    fn edit_queues(&mut self, uses: impl Fn(&ClusterQueue) -> bool) {
+    pub(super) fn edit_queues(&mut self, uses: impl Fn(&ClusterQueue) -> bool) {
         let users = self.pools.iter().filter(|(_, pool)| pool.spec.as_deref().is_some_and(&uses));
         self.marks.edited_queues.extend(users.map(|(name, _)| name.clone()));
     }
@@ -117,11 +117,20 @@ impl Planner {
             self.changes.local_queues.extend(pool.local_queues.iter().cloned());
             self.clock.to_meter.insert(Key::new("", &*name));
             roots.insert(self.forest[pool.node].root);
+            // Their flavors may have changed, or may not have been known.
+            for key in Vec::from_iter(pool.tenants.values().map(|it| it.rank.key.clone())) {
+                self.reseat(&key, None);
+            }
         }
         for name in roots.into_iter().flat_map(|root| self.forest.queues_under(root)) {
             self.marks.visit(name, true);
             self.changes.cluster_queues.insert(name.clone());
         }
+    }
+
+    fn lacks_topology(&self, flavor: &String) -> Option<Trouble> {
+        let name = self.flavors.get(flavor)?.topology.as_ref();
+        self.terrain.levels(name).is_none().then(|| Some(Trouble::NoTopology(flavor.clone(), name?.clone())))?
     }
 
     fn trouble(&self, spec: &ClusterQueue, node: NodeId) -> Option<Trouble> {
@@ -131,6 +140,7 @@ impl Planner {
             spec.stopped.then_some(Trouble::Stopped),
             spec.member.fault.clone().map(Trouble::Faulty),
             spec.member.flavors().find(|it| !self.flavors.contains_key(*it)).cloned().map(Trouble::NoFlavor),
+            spec.member.flavors().find_map(|it| self.lacks_topology(it)),
             check(None).map(Trouble::NoCheck),
             check(Some(false)).map(Trouble::CheckInactive),
             self.forest[node].flaw.clone().map(Trouble::Tree),

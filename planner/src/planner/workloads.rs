@@ -2,9 +2,12 @@
 
 use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
-use super::Planner;
+use super::{
+    Planner,
+    seats::{Plan, Stir},
+};
 use crate::{
-    Admission, Decision, Key, Preemptor, Reason, State, Version, Workload,
+    Admission, Decision, Key, Placement, Preemptor, Reason, State, Version, Workload,
     backlog::{Rank, Shape},
     pool::Tenant,
     quota::{Book, Load},
@@ -34,6 +37,7 @@ pub(super) struct Hold {
     pub victims: Vec<Arc<Key>>,
     /// For this version.
     pub preemptor: Option<Preemptor>,
+    pub plan: Option<Arc<Plan>>,
 }
 
 #[derive(Clone)]
@@ -92,7 +96,7 @@ impl Entry {
 impl Planner {
     pub(super) fn set_workload(&mut self, key: Key, workload: Option<Workload>) {
         let known = self.workloads.get(&key);
-        let Some(Workload { version, queue, priority, submitted, run_time, replaces, state }) = workload else {
+        let Some(Workload { version, queue, priority, submitted, run_time, replaces, gang, state }) = workload else {
             if self.replace(&key, None).is_some_and(|old| old.hold().is_some()) {
                 self.losses.clear();
             }
@@ -108,12 +112,13 @@ impl Planner {
         self.arrivals += 1;
         let (local_queue, replaces) = (Key::new(&key.namespace, queue), replaces.filter(|it| *it != key.name));
         let replaces = replaces.map(|name| Key::new(&key.namespace, name));
+        let gang = gang.map(|name| Arc::new(Key::new(&key.namespace, name)));
         let (arrival, key) = known.map_or((self.arrivals, Arc::new(key)), |it| (it.rank.arrival, it.rank.key.clone()));
         let rank = Rank { priority: Reverse(priority), submitted, arrival, key };
         let hold = hold.filter(|hold| hold.tenant.rank == rank);
         let standing = match state {
             State::Pending(demand) => {
-                let shape = Shape { priority, run_time, local_queue, replaces, demand };
+                let shape = Shape { priority, run_time, local_queue, replaces, gang, demand };
                 let is_promised =
                     |it: &&Hold| matches!(&it.stage, Stage::Promised { shape: old, .. } if **old == shape);
                 match hold.filter(is_promised) {
@@ -128,12 +133,21 @@ impl Planner {
                 let (since, ends) =
                     (Some(it.since), it.admitted.zip(run_time).map(|(from, time)| from.saturating_add(time)));
                 let (pool, whole) = (self.pool(&it.admission.cluster_queue).0, self.slots.load(&it.admission));
-                let tenant =
-                    Tenant { rank: rank.clone(), pool, local_queue, load: whole.clone(), since, ends, replaced: false };
+                let (gang, plan) = (gang.unwrap_or_else(|| rank.key.clone()), Plan::new(&it.admission, &it.pod_sets));
+                let tenant = Tenant {
+                    rank: rank.clone(),
+                    pool,
+                    local_queue,
+                    gang,
+                    load: whole.clone(),
+                    since,
+                    ends,
+                    replaced: false,
+                };
                 let stage =
                     Stage::Written { admitted: it.admitted.is_some(), pods_ready: it.pods_ready, leaving: it.leaving };
                 Standing::Holding(
-                    Hold { tenant: tenant.into(), whole, replaces, stage, victims: Vec::new(), preemptor }.into(),
+                    Hold { tenant: tenant.into(), whole, replaces, stage, victims: Vec::new(), preemptor, plan }.into(),
                 )
             }
         };
@@ -157,6 +171,8 @@ impl Planner {
         {
             self.swap(&entry.rank.key.clone(), Some(entry));
         }
+        self.reseat(key, old.as_ref().and_then(Entry::hold));
+        self.release_earmark(key);
         old
     }
 
@@ -205,6 +221,12 @@ impl Planner {
             self.successors.extend(hold.replaces.clone().map(|older| (older, rank.key.clone())));
         } else if let Some(older) = &hold.replaces {
             self.successors.remove(older);
+        }
+
+        if let Some(Placement::AwaitsNodes(flavor)) = hold.plan.as_ref().map(|it| &it.admission.placement) {
+            let count = self.terrain.scaling.remove(flavor).unwrap_or(0).wrapping_add_signed(sign.into());
+            self.terrain.scaling.extend((count > 0).then(|| (flavor.clone(), count)));
+            self.stir(count == 0, Stir::All);
         }
 
         let tenant = &hold.tenant;

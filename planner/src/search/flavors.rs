@@ -2,9 +2,9 @@
 //!
 //! The first choice is Kueue's. Where that leaves a later pod set with no room, Kueue gives up; this goes back.
 
-use super::{Proposal, Refusal, Seeker, World, menu::unsuitable};
+use super::{Licence, Proposal, Refusal, Seeker, World, menu::unsuitable};
 use crate::{
-    Amount, Fungibility, Labels, Obstacle, Reason, Right,
+    Amount, Fungibility, Labels, Obstacle, Placement, Reason, Right, placement,
     quota::{Book, Load},
 };
 
@@ -15,6 +15,7 @@ const RETRIES: usize = 64;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Cost {
     Nothing,
+    NewNodes,
     OthersWorkloads,
     OwnWorkloads,
 }
@@ -28,7 +29,7 @@ struct Candidate {
 
 impl Candidate {
     fn ends_search(&self, rules: Fungibility) -> bool {
-        (self.cost == Cost::Nothing || rules.stops_at_preemption)
+        (self.cost == Cost::Nothing || rules.stops_at_preemption && self.cost != Cost::NewNodes)
             && (self.proposal.reach == 0 || !rules.passes_borrowing)
     }
 }
@@ -40,6 +41,15 @@ impl World<'_> {
             proposal: Proposal { counts, ..Proposal::default() },
             whole: Load::default(),
         };
+        if seeker.menu.courses.is_empty() {
+            let (counts, mut obstacles) = (start.proposal.counts, Vec::new());
+            let found = self.pay(seeker, Proposal { counts, ..Proposal::default() }, false, &mut obstacles, &mut None);
+            let obstacles = obstacles.into_iter().map(|it| (String::new(), it)).collect();
+            let pod_set = seeker.pod_sets.first().map(|it| it.name.clone()).unwrap_or_default();
+            return found
+                .map(|it| it.1)
+                .ok_or(Refusal { reason: Reason::NoFlavor { pod_set, obstacles }, wanted: None });
+        }
         self.complete(seeker, start, &mut { RETRIES })
     }
 
@@ -115,21 +125,70 @@ impl World<'_> {
             return Err(obstacles);
         }
 
-        let (cost, victims) = if obstacles.is_empty() && so_far.cost == Cost::Nothing {
-            (Cost::Nothing, Vec::new())
-        } else if !self.may_preempt_for(seeker, &load) {
-            return Err(obstacles);
-        } else if let Some(victims) = self.find_victims(seeker, &load) {
-            let has_own = victims.iter().any(|victim| victim.right == Right::WithinQueue);
-            (if has_own { Cost::OwnWorkloads } else { Cost::OthersWorkloads }, victims)
-        } else {
-            wanted.get_or_insert(load);
-            return Err(obstacles);
+        let (picks, counts) = (picks.iter().copied().chain([pick]).collect(), counts.clone());
+        let is_short = !obstacles.is_empty() || so_far.cost > Cost::NewNodes;
+        let found =
+            self.pay(seeker, Proposal { picks, counts, load, ..Proposal::default() }, is_short, &mut obstacles, wanted);
+        let (cost, mut proposal) = found.ok_or(obstacles)?;
+        proposal.victims.iter().for_each(|victim| self.lift(victim));
+        proposal.reach = self.forest.reach(node, &proposal.load);
+        proposal.victims.iter().for_each(|victim| self.put_back(victim));
+        Ok(Candidate { cost, proposal, whole })
+    }
+
+    /// Completes a proposal with its nodes and its victims. `is_short` says that it may lack quota.
+    fn pay(
+        &mut self,
+        seeker: &Seeker<'_>,
+        proposal: Proposal,
+        is_short: bool,
+        obstacles: &mut Vec<Obstacle>,
+        wanted: &mut Option<Load>,
+    ) -> Option<(Cost, Proposal)> {
+        let party = self.party(seeker, &proposal.picks, &proposal.counts);
+        let book = if seeker.licence == Licence::Supposing { placement::Book::Soon } else { placement::Book::Both };
+        let may_preempt = seeker.may_preempt() && self.may_preempt_for(seeker, &proposal.load);
+        let room = party.as_ref().filter(|_| !is_short || may_preempt).map(|party| (party, self.seats(party, book)));
+        let mut placement = match &room {
+            None => Some(Placement::Unchecked),
+            Some((party, Ok(_))) if party.is_provisioned => Some(Placement::AfterChecks),
+            Some((_, Ok(seats))) => Some(self.on_nodes(seats)),
+            Some((party, Err(failed))) => self.new_nodes(seeker, party, *failed),
         };
-        victims.iter().for_each(|victim| self.lift(victim));
-        let reach = self.forest.reach(node, &load);
-        victims.iter().for_each(|victim| self.put_back(victim));
-        let picks = picks.iter().copied().chain([pick]).collect();
-        Ok(Candidate { cost, proposal: Proposal { picks, counts: counts.clone(), load, victims, reach }, whole })
+        let lacking = room.and_then(|(party, seats)| Some((party, seats.err()?)));
+        if let Some(placement) = placement.take_if(|_| !is_short) {
+            return Some((
+                if lacking.is_some() { Cost::NewNodes } else { Cost::Nothing },
+                Proposal { placement, ..proposal },
+            ));
+        }
+
+        let shortage = lacking.map(|(party, failed)| self.shortage(seeker, party, failed));
+        let may_clear = may_preempt && shortage.as_ref().is_some_and(|it| !it.is_permanent);
+        let cleared = lacking
+            .filter(|it| may_clear && !it.0.is_provisioned)
+            .and_then(|it| self.find_place(seeker, &proposal.load, it.0));
+        let (victims, placement, awaits_room) = match (cleared, placement) {
+            (Some((victims, seats)), _) => (Some(victims), self.on_nodes(&seats), true),
+            (None, Some(placement)) => {
+                (may_preempt.then(|| self.find_victims(seeker, &proposal.load)).flatten(), placement, false)
+            }
+            (None, None) => (None, Placement::Unchecked, false),
+        };
+        let Some(victims) = victims else {
+            if is_short && self.may_preempt_for(seeker, &proposal.load) {
+                wanted.get_or_insert(proposal.load);
+            }
+            // One that lacks quota is told if it could never use it.
+            let never =
+                party.as_ref().filter(|it| shortage.is_none() && it.is_fixed()).and_then(|it| self.hopeless(it));
+            obstacles.extend(shortage.or(never).map(|it| Obstacle::NoRoom(it.into())));
+            return None;
+        };
+        let has_own = victims.iter().any(|victim| victim.right == Right::WithinQueue);
+        Some((
+            if has_own { Cost::OwnWorkloads } else { Cost::OthersWorkloads },
+            Proposal { victims, placement, awaits_room, ..proposal },
+        ))
     }
 }

@@ -2,15 +2,20 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use super::Proposal;
 use crate::{
     Admission, Amount, Assignment, ClusterQueue, Flavor, Labels, Obstacle, PodSet, Reason, Request, Requirement, Slot,
     Uncovered,
     quota::{Load, SlotId, Slots},
+    terrain::Terrain,
 };
 
 pub struct Menu {
     /// A flavor is chosen for each.
     pub courses: Vec<Course>,
+    /// With either, its pods are placed.
+    pub has_devices: bool,
+    pub has_topology: bool,
 }
 
 /// What one pod set needs of one resource group.
@@ -32,10 +37,12 @@ impl Menu {
     pub fn new(
         (name, queue): (&str, &ClusterQueue),
         pod_sets: &[PodSet],
-        flavors: &BTreeMap<String, Arc<Flavor>>,
+        (flavors, terrain): (&BTreeMap<String, Arc<Flavor>>, &Terrain),
         slots: &mut Slots,
     ) -> Result<Self, Reason> {
         let mut courses = Vec::new();
+        let has_one = |name: &String| flavors[name].topology.is_some();
+        let (any, all) = (queue.member.flavors().any(has_one), queue.member.flavors().all(has_one));
         for (index, pod_set) in pod_sets.iter().enumerate() {
             let needs = needs(name, queue, pod_set)?;
             for group in queue.member.groups.iter().filter(|it| it.resources.iter().any(|it| needs.contains_key(it))) {
@@ -46,9 +53,24 @@ impl Menu {
                         Some((slots.id(&slot), each.signed(), shared.signed()))
                     };
                     let (needs, flavor) = (group.resources.iter().filter_map(need).collect(), flavors[name].clone());
+                    let asked =
+                        pod_set.pod.as_ref().map(|it| &it.topology).filter(|it| it.is_stated() && it.levels.is_none());
+                    // Kueue's rules. Where it would find no topology at all, there is the usual one.
+                    let mismatch = match (asked, &flavor.topology) {
+                        (None, Some(_)) => (!all).then_some(Obstacle::OnlyTopology),
+                        (Some(_), None) if any => {
+                            group.flavors.iter().any(|it| has_one(&it.0)).then_some(Obstacle::NoTopology)
+                        }
+                        (Some(asked), name) => {
+                            let lacks =
+                                |it: &&String| terrain.levels(name.as_ref()).is_none_or(|all| !all.contains(it));
+                            asked.named_levels().find(lacks).cloned().map(Obstacle::NoLevel)
+                        }
+                        (None, None) => None,
+                    };
                     Choice {
                         name: name.clone(),
-                        unsuitable: unsuitable(&flavor, pod_set, &Labels::new()),
+                        unsuitable: unsuitable(&flavor, pod_set, &Labels::new()).or(mismatch),
                         flavor,
                         needs,
                     }
@@ -56,15 +78,17 @@ impl Menu {
                 courses.push(Course { pod_set: index, options: group.flavors.iter().map(choice).collect() });
             }
         }
-        Ok(Self { courses })
+        let pods = || pod_sets.iter().filter_map(|it| it.pod.as_ref());
+        let has_topology = pods().any(|it| it.topology.is_stated() || any && all);
+        Ok(Self { courses, has_devices: pods().any(|it| it.has_devices), has_topology })
     }
 
     pub fn has_any(&self, slots: &[SlotId]) -> bool {
         self.courses.iter().flat_map(|it| &it.options).flat_map(|it| &it.needs).any(|it| slots.contains(&it.0))
     }
 
-    /// `picks` has an option for each course, and `counts` a number of pods for each pod set.
-    pub fn admission(&self, queue: &str, sets: &[PodSet], picks: &[usize], counts: &[u32], slots: &Slots) -> Admission {
+    pub fn admission(&self, queue: &str, sets: &[PodSet], proposal: &Proposal, slots: &Slots) -> Admission {
+        let Proposal { picks, counts, placement, .. } = proposal;
         let empty =
             |(set, count): (&PodSet, &u32)| Assignment { pod_set: set.name.clone(), count: *count, usage: vec![] };
         let mut pod_sets = Vec::from_iter(sets.iter().zip(counts).map(empty));
@@ -74,7 +98,7 @@ impl Menu {
                 .usage
                 .extend(amounts.map(|(slot, it)| (slots.all()[slot].clone(), Amount::at_least_zero(it))));
         }
-        Admission { cluster_queue: queue.into(), pod_sets }
+        Admission { cluster_queue: queue.into(), pod_sets, placement: placement.clone() }
     }
 }
 

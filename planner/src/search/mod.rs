@@ -6,26 +6,36 @@ mod backfill;
 mod flavors;
 mod menu;
 mod preemption;
+mod room;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 pub use menu::Menu;
 
 use crate::{
-    ClusterQueue, Key, PodSet, Reason, Right, Settings, Time,
+    ClusterQueue, Key, Placement, PodSet, Reason, Right, Settings, Time,
     backlog::Rank,
+    placement::Kept,
     pool::{Local, Pool, Tenant},
     quota::{Book, Forest, Load, Name, NodeId, Slots},
+    terrain::Terrain,
 };
 
 /// What a search may look at.
 pub struct World<'a> {
     pub forest: &'a mut Forest,
+    pub terrain: &'a mut Terrain,
     pub pools: &'a BTreeMap<Name, Pool>,
     pub locals: &'a BTreeMap<Key, Local>,
     pub slots: &'a Slots,
     pub settings: &'a Settings,
     pub now: Time,
+    /// The gangs that must go for the seeker to have a place, and how many of them have yet to be lifted.
+    pub in_the_way: BTreeSet<Arc<Key>>,
+    pub unlifted: usize,
 }
 
 /// The workload, and its queue.
@@ -39,12 +49,17 @@ pub struct Seeker<'a> {
     pub licence: Licence,
     /// The workload that it replaces, and all that that holds.
     pub replaces: Option<(&'a Key, &'a Load)>,
+    /// That one's, if it has any.
+    pub seats: &'a Option<Kept>,
+    pub given_up: &'a [String],
 }
 
 /// How far a workload may go of what its queue's policy allows. With any, it may count on quota that others are giving up.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Licence {
     None,
+    /// It preempts nobody, and is asked whether it would start once those that are leaving have left.
+    Supposing,
     /// It preempts only what runs, and only so as not to borrow.
     Restrained,
     Full,
@@ -60,6 +75,9 @@ pub struct Proposal {
     pub victims: Vec<Victim>,
     /// How far up the tree it borrows, once the victims have gone.
     pub reach: usize,
+    pub placement: Placement,
+    /// Whether its nodes have yet to be left.
+    pub awaits_room: bool,
 }
 
 #[derive(Clone)]
@@ -100,9 +118,11 @@ impl World<'_> {
 
     fn lift(&mut self, victim: &Victim) {
         self.forest.charge(Book::Soon, victim.node, &victim.tenant.load, -1);
+        self.unlifted -= usize::from(self.in_the_way.contains(&victim.tenant.gang));
     }
 
     fn put_back(&mut self, victim: &Victim) {
         self.forest.charge(Book::Soon, victim.node, &victim.tenant.load, 1);
+        self.unlifted += usize::from(self.in_the_way.contains(&victim.tenant.gang));
     }
 }

@@ -1,8 +1,13 @@
 //! Judges decisions from the stored objects alone, with the slowest and plainest arithmetic.
 
+use std::collections::BTreeMap;
+
 use berth_planner::*;
 
-use crate::rig::{Job, Rig};
+use crate::{
+    machines::RACK,
+    rig::{Job, Rig},
+};
 
 /// A queue, a flavor and thousandths of a GPU.
 type Use = (String, String, u128);
@@ -52,7 +57,7 @@ fn borrows(rig: &Rig, (queue, flavor, _): &Use, all: &[Use]) -> bool {
 
 /// What a job would use in each flavor of its queue.
 fn options(rig: &Rig, job: &Job) -> Vec<Use> {
-    let gpus = job.sets[0].requests[0].amount.unwrap().0;
+    let gpus = job.sets[0].requests[0].total(job.sets[0].count).unwrap().0;
     rig.queues[&job.queue].member.flavors().map(|flavor| (job.queue.clone(), flavor.clone(), gpus)).collect()
 }
 
@@ -124,6 +129,28 @@ pub fn nothing_admissible_waits(rig: &Rig) {
                 ([option.clone()], !borrows(rig, &option, &[&above[..], std::slice::from_ref(&option)].concat()));
             assert!(overdraws(rig, &held(rig, |_, _| true), &option), "{name} fits in {option:?}");
             assert!(!is_own || overdraws(rig, &above, &option), "{name} could preempt in {option:?}");
+        }
+    }
+}
+
+/// The same on nodes, of which each has so many GPUs `taken`.
+pub fn no_gang_waits_for_nothing(rig: &Rig, taken: &BTreeMap<&str, u128>) {
+    let waiting = || rig.jobs.iter().filter(|it| it.1.holding.is_none());
+    if waiting().any(|it| rig.queues[&it.1.queue].order == Order::Strict) {
+        return;
+    }
+    for (name, job) in waiting() {
+        let (set, gpus) = (&job.sets[0], job.sets[0].requests[0].amount.unwrap().0 / 1000);
+        for option in options(rig, job)
+            .into_iter()
+            .filter(|it| !overdraws(rig, &held(rig, |_, _| true), std::slice::from_ref(it)))
+        {
+            let mut room = BTreeMap::<_, u128>::new();
+            for (node, Node { labels, .. }) in rig.nodes.iter().filter(|it| it.1.labels["pool"] == option.1) {
+                let rack = set.pod.as_ref().unwrap().topology.is_stated().then(|| &labels[RACK]);
+                *room.entry(rack).or_default() += (8 - taken.get(&**node).unwrap_or(&0)) / gpus;
+            }
+            assert!(room.values().all(|it| *it < set.count.into()), "{name} fits in {option:?}: {:?}", job.reason);
         }
     }
 }

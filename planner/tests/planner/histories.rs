@@ -8,11 +8,17 @@ use proptest::{
     test_runner::{RngAlgorithm, TestRng},
 };
 
-use crate::{audit, rig::*};
+use crate::{
+    audit,
+    machines::{RACK, machine},
+    placement::{gang, gpus_on, within},
+    rig::*,
+};
 
 const PAST_FAILURES: [u64; 5] = [917, 3155, 5825, 6206, 11216];
 
-struct Dice(TestRng);
+/// With the most that a queue's quota can be.
+struct Dice(TestRng, usize);
 
 impl Dice {
     fn below(&mut self, bound: usize) -> usize {
@@ -48,7 +54,7 @@ impl Dice {
         let within_queue = self.pick(&[Victims::None, Victims::LowerPriority, Victims::LowerOrNewer]);
         let [passes_borrowing, stops_at_preemption, prefers_preemption] = [(); 3].map(|()| self.below(3) == 0);
         ClusterQueue {
-            member: self.member(parent, 7),
+            member: self.member(parent, self.1),
             order: if self.below(12) == 0 { Order::Strict } else { Order::BestEffort },
             preemption: Preemption { within_queue, in_cohort, while_borrowing },
             fungibility: Fungibility { passes_borrowing, stops_at_preemption, prefers_preemption },
@@ -66,8 +72,8 @@ struct History {
 }
 
 impl History {
-    fn new(seed: u64) -> Self {
-        let mut dice = Dice(TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4)));
+    fn new(seed: u64, most: usize) -> Self {
+        let mut dice = Dice(TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4)), most);
         let mut rig = Rig::new(if seed % 2 == 1 { fair() } else { Settings::default() }, []);
         (0..4).for_each(|index| rig.set_cohort(&format!("c{index}"), dice.cohort(index)));
         (0..5).for_each(|index| rig.set_queue(&format!("q{index}"), dice.queue()));
@@ -87,6 +93,12 @@ impl History {
             }
             3..=5 => _ = (in_flight.remove(&some), rig.edit(&some, |job| job.priority = dice.pick(&[0, 1, 2]))),
             6..=14 => _ = (in_flight.remove(&some), rig.end(&some)),
+            _ if !rig.nodes.is_empty() => {
+                let (count, gpus, is_close) =
+                    (dice.pick(&[1, 1, 1, 2, 3]), dice.pick(&[1, 2, 3, 4, 8]), dice.below(2) == 0);
+                let sets = if is_close { gang(count, gpus, within(RACK)) } else { gang(count, gpus, |_| ()) }.sets;
+                rig.submit(&format!("j{step}"), Job { sets, ..job(&queue, dice.pick(&[0, 1, 2]), 0) });
+            }
             _ => _ = rig.submit(&format!("j{step}"), job(&queue, dice.pick(&[0, 1, 2]), dice.pick(&[1, 1, 2, 3, 5]))),
         }
     }
@@ -97,11 +109,20 @@ impl History {
         let was_still = in_flight.is_empty() && rig.leaving().is_empty();
         let now = rig.wait(1).now;
         let decisions = rig.planner.decide(now);
+        if !rig.nodes.is_empty() {
+            let all = in_flight.iter().chain(decisions.iter().map(|(key, it)| (&key.name, it)));
+            let taken = gpus_on(
+                rig,
+                all.filter_map(|(name, it)| if let Decision::Admit(it) = it { Some((name, it)) } else { None }),
+            );
+            assert!(taken.values().all(|it| *it <= 8), "{taken:?} after {decisions:?}");
+        }
         let unwritten = Vec::from_iter(
             in_flight.values().filter_map(|it| if let Decision::Admit(it) = it { Some(it) } else { None }),
         );
         audit::no_limit_is_exceeded(rig, &unwritten, &decisions);
-        self.judged += if was_still { audit::no_victim_is_needless(rig, &decisions) } else { 0 };
+        self.judged +=
+            if was_still && rig.nodes.is_empty() { audit::no_victim_is_needless(rig, &decisions) } else { 0 };
         in_flight.extend(
             decisions.into_iter().filter(|it| !matches!(it.1, Decision::Wait(_))).map(|(key, it)| (key.name, it)),
         );
@@ -120,14 +141,18 @@ impl History {
     }
 }
 
+fn seeds(usual: &str) -> [u64; 2] {
+    let seeds = env::var("BERTH_SEEDS").unwrap_or(usual.into());
+    <[&str; 2]>::from(seeds.split_once("..").unwrap()).map(|it| it.parse().unwrap())
+}
+
 #[test]
 fn no_limit_is_exceeded_no_victim_is_needless_nothing_loops_and_nothing_admissible_waits() {
-    let seeds = env::var("BERTH_SEEDS").unwrap_or("0..600".into());
-    let [first, end] = <[&str; 2]>::from(seeds.split_once("..").unwrap()).map(|it| it.parse().unwrap());
+    let [first, end] = seeds("0..600");
     let mut judged = 0;
     for seed in (first..end).chain(PAST_FAILURES) {
         let judge = move || {
-            let mut history = History::new(seed);
+            let mut history = History::new(seed, 7);
             for step in 0..80 {
                 history.act(step);
                 if history.dice.below(3) == 0 {
@@ -142,4 +167,28 @@ fn no_limit_is_exceeded_no_victim_is_needless_nothing_loops_and_nothing_admissib
         judged += std::panic::catch_unwind(judge).unwrap_or_else(|_| panic!("BERTH_SEEDS={seed}..{}", seed + 1));
     }
     assert!(judged as u64 >= (end - first) / 2, "only {judged} victims were judged");
+}
+
+#[test]
+fn no_node_is_overfilled_nothing_loops_and_no_gang_waits_beside_quota_and_room() {
+    let [first, end] = seeds("0..150");
+    for seed in first..end {
+        let judge = move || {
+            let mut history = History::new(seed, 30);
+            for index in 0..8 {
+                let (name, rack) = (format!("n{index}"), format!("r{}", index / 2));
+                history.rig.set_node(&name, Some(machine(&name, &[("pool", ["a", "b"][index / 4]), (RACK, &rack)])));
+            }
+            for step in 0..60 {
+                history.act(step);
+                if history.dice.below(3) == 0 {
+                    history.turn(false);
+                } else if history.dice.below(3) > 0 {
+                    assert!((0..100).any(|_| !history.turn(true)), "preemptions go round: {:?}", history.rig.settle());
+                    audit::no_gang_waits_for_nothing(&history.rig, &gpus_on(&history.rig, [].into_iter()));
+                }
+            }
+        };
+        std::panic::catch_unwind(judge).unwrap_or_else(|_| panic!("BERTH_SEEDS={seed}..{}", seed + 1));
+    }
 }

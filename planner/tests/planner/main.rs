@@ -5,6 +5,8 @@ mod audit;
 mod cohorts;
 mod histories;
 mod layouts;
+mod machines;
+mod placement;
 mod policies;
 mod queueing;
 mod rig;

@@ -67,6 +67,7 @@ pub struct Rig {
     pub queues: BTreeMap<String, ClusterQueue>,
     pub cohorts: BTreeMap<String, Cohort>,
     pub jobs: BTreeMap<String, Job>,
+    pub nodes: BTreeMap<String, Node>,
     writes: i64,
 }
 
@@ -98,8 +99,8 @@ impl Drop for Rig {
 impl Rig {
     pub fn new(settings: Settings, queues: impl IntoIterator<Item = (&'static str, ClusterQueue)>) -> Self {
         let queues = queues.into_iter().map(|(name, spec)| (name.into(), spec)).collect();
-        let (planner, now, cohorts, jobs) = Default::default();
-        let mut rig = Self { planner, settings, now, queues, cohorts, jobs, writes: 0 };
+        let (planner, now, cohorts, jobs, nodes) = Default::default();
+        let mut rig = Self { planner, settings, now, queues, cohorts, jobs, nodes, writes: 0 };
         rig.restart();
         rig
     }
@@ -110,11 +111,18 @@ impl Rig {
         self.jobs.clone().into_keys().for_each(|name| self.tell(&name));
         self.queues.clone().into_iter().for_each(|(name, spec)| self.set_queue(&name, spec));
         self.cohorts.clone().into_iter().for_each(|(name, spec)| self.set_cohort(&name, spec));
+        self.nodes.clone().into_iter().for_each(|(name, node)| self.set_node(&name, Some(node)));
         self.planner.apply(Event::Namespace("team".into(), Some(Labels::new())));
         for name in ["a", "b"] {
             let node_labels = [("pool".into(), name.into())].into();
             self.planner.apply(Event::Flavor(name.into(), Some(Flavor { node_labels, ..Flavor::default() })));
         }
+    }
+
+    pub fn set_node(&mut self, name: &str, node: Option<Node>) {
+        self.nodes.remove(name);
+        self.nodes.extend(node.clone().map(|it| (name.into(), it)));
+        self.planner.apply(Event::Node(name.into(), node));
     }
 
     pub fn set_queue(&mut self, name: &str, spec: ClusterQueue) {
@@ -166,10 +174,12 @@ impl Rig {
             priority: job.priority,
             submitted: (job.submitted, 0),
             run_time: job.run_time,
+            gang: job.replaces.clone(),
             replaces: job.replaces,
-            state: job
-                .holding
-                .map_or(State::Pending(Demand::Pods { sets: job.sets, may_preempt: true }), State::Holding),
+            state: job.holding.map_or(
+                State::Pending(Demand::Pods { sets: job.sets, may_preempt: true, given_up: Vec::new() }),
+                State::Holding,
+            ),
         });
         self.planner.apply(Event::Workload(key(name), workload));
     }
@@ -180,7 +190,14 @@ impl Rig {
             Decision::Admit(admission) => {
                 assert!(job.holding.is_none(), "{name} is admitted twice");
                 let (since, admitted) = (self.now, Some(self.now));
-                job.holding = Some(Holding { admission, since, admitted, pods_ready: false, leaving: false });
+                job.holding = Some(Holding {
+                    admission,
+                    pod_sets: job.sets.clone(),
+                    since,
+                    admitted,
+                    pods_ready: false,
+                    leaving: false,
+                });
             }
             Decision::Preempt(_) => job.holding.as_mut().unwrap().leaving = true,
             Decision::Wait(reason) => return job.reason = Some(reason),

@@ -11,6 +11,7 @@ mod health;
 mod layouts;
 mod local_cluster;
 mod nics;
+mod placement;
 mod publishing;
 mod queueing;
 mod rig;

@@ -1,15 +1,26 @@
 //! A Workload's pod sets, and what they cost.
 
+mod shape;
+
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_api::{kueue, names::GPU_RESOURCE, quantity::MAX_MILLIS};
-use berth_planner::{Admission, Amount, Assignment, Key, PodSet, Request, Resources, Slot, Uncovered};
+use berth_api::{
+    kueue,
+    names::{GPU_RESOURCE, PLACEMENT_ANNOTATION},
+    quantity::MAX_MILLIS,
+};
+use berth_planner::{
+    Admission, Amount, Assignment, Key, Labels, Placement, PodSet, Request, Requirement, Resources, Slot, Terms, Test,
+    Toleration, Uncovered,
+};
 use k8s_openapi::api::node::v1::RuntimeClass;
+use kube::ResourceExt;
+use shape::Outline;
 
 use super::{
-    Bounds, Devices,
+    Bounds, Devices, Volumes,
     claims::Source,
-    node_terms,
+    equals, node_terms,
     requests::{Pod, amounts},
     saturating, toleration, transform,
 };
@@ -23,6 +34,8 @@ struct Set {
     plain: PodSet,
     pod: Pod,
     claims: Vec<Source>,
+    /// Absent for pods that are not to be placed.
+    outline: Option<Box<Outline>>,
 }
 
 /// All but the workload itself that its cost depends on.
@@ -31,12 +44,42 @@ pub struct Prices {
     pub devices: Devices,
     /// By the LimitRange.
     pub bounds: BTreeMap<Key, Vec<Bounds>>,
-    overheads: BTreeMap<String, Resources>,
+    runtimes: BTreeMap<String, Runtime>,
+    pub volumes: Volumes,
+    /// Whether the API server lets a pod tolerate the taints that are named for its limits.
+    pub tolerates_limits: bool,
+    /// Of the TPU slices that span machines: the chips of one, and of each machine.
+    pub tpu_slices: BTreeMap<u32, u32>,
+}
+
+/// What a RuntimeClass adds to its pods.
+#[derive(PartialEq)]
+struct Runtime {
+    overhead: Option<Resources>,
+    node_terms: Option<Terms>,
+    tolerations: Vec<Toleration>,
 }
 
 impl Sets {
-    pub fn new(specs: &[kueue::PodSet], namespace: &str) -> Self {
-        Self(specs.iter().map(|spec| set(spec, namespace)).collect())
+    pub fn new(workload: &kueue::Workload) -> Self {
+        let (namespace, placement) =
+            (workload.namespace().unwrap_or_default(), workload.annotations().get(PLACEMENT_ANNOTATION));
+        let labels = placement.is_none_or(|it| it != "none").then(|| owners_labels(workload));
+        let sets = &workload.spec.pod_sets;
+        let of_set = |spec: &kueue::PodSet| {
+            let is_anothers =
+                |value: &String| sets.iter().any(|it| it.name != spec.name && it.name.eq_ignore_ascii_case(value));
+            set(spec, &namespace, labels.as_ref().map(|all| all.iter().filter(|it| !is_anothers(&it.1)).collect()))
+        };
+        Self(sets.iter().map(of_set).collect())
+    }
+
+    pub fn has_volumes(&self) -> bool {
+        self.0.iter().flatten().filter_map(|set| set.outline.as_ref()).any(|it| it.has_volumes())
+    }
+
+    pub fn ranks(&self, name: &str) -> Option<&kueue::Ranks> {
+        Some(&self.0.iter().flatten().find(|set| set.plain.name == name)?.outline.as_ref()?.ranks)
     }
 
     /// Why they can never be priced, if so.
@@ -56,9 +99,16 @@ impl Sets {
 impl Prices {
     /// Returns whether any cost may have changed.
     pub fn set_runtime_class(&mut self, name: String, class: Option<RuntimeClass>) -> bool {
-        let new = class.and_then(|it| amounts(it.overhead?.pod_fixed.as_ref(), "").ok());
-        let has_changed = self.overheads.remove(&name) != new;
-        self.overheads.extend(new.map(|overhead| (name, overhead)));
+        let new = class.map(|RuntimeClass { overhead, scheduling, .. }| Runtime {
+            overhead: overhead.and_then(|it| amounts(it.pod_fixed.as_ref(), "").ok()),
+            node_terms: scheduling
+                .as_ref()
+                .and_then(|it| it.node_selector.as_ref())
+                .map(|it| vec![it.iter().map(equals).collect()]),
+            tolerations: scheduling.iter().flat_map(|it| &it.tolerations).flatten().map(toleration).collect(),
+        });
+        let has_changed = self.runtimes.remove(&name) != new;
+        self.runtimes.extend(new.map(|runtime| (name, runtime)));
         has_changed
     }
 
@@ -75,12 +125,12 @@ impl Prices {
         } else {
             Uncovered::Refused
         };
-        let ranges = self.bounds.range(Key::new(namespace, "")..).take_while(|(key, _)| key.namespace == namespace);
-        let (bounds, mut shared, mut priced) =
-            (Vec::from_iter(ranges.flat_map(|(_, all)| all)), BTreeSet::new(), Vec::new());
-        for Set { plain, pod, claims } in sets.0.as_ref()? {
+        let (mut shared, mut priced) = (BTreeSet::new(), Vec::new());
+        for set @ Set { plain, pod, claims, .. } in sets.0.as_ref()? {
+            let ranges = self.bounds.range(Key::new(namespace, "")..).take_while(|(key, _)| key.namespace == namespace);
             let (field, count) = (format!("spec.podSets[{}].template.spec", plain.name), pods(&plain.name));
-            let overhead = pod.runtime_class.as_ref().and_then(|name| self.overheads.get(name));
+            let overhead = pod.runtime_class.as_ref().and_then(|name| self.runtimes.get(name)?.overhead.as_ref());
+            let of_pod = pod.requests(&field, &Vec::from_iter(ranges.flat_map(|(_, all)| all)), overhead)?;
             let limit = |(resource, amount): (String, Amount)| {
                 let part = self.devices.catalog.part_by_name(&resource);
                 let gpus = part.map(|part| {
@@ -88,9 +138,7 @@ impl Prices {
                 });
                 Request::per_pod(resource, amount, gpus.map_or(strict.clone(), |it| Uncovered::CountsAs(it.into())))
             };
-            let mut requests = Vec::from_iter(
-                transform::apply(pod.requests(&field, &bounds, overhead)?, rules).into_iter().map(limit),
-            );
+            let mut requests = Vec::from_iter(transform::apply(of_pod.clone(), rules).into_iter().map(limit));
             for source in
                 claims.iter().filter(|it| matches!(it, Source::Template(_)) || count > 0 && shared.insert(*it))
             {
@@ -104,8 +152,9 @@ impl Prices {
                 ));
             }
             requests.push(Request::per_pod("pods", Amount::units(1), Uncovered::Free));
-            priced.push(PodSet { count, requests, ..plain.clone() });
+            priced.push(PodSet { count, requests, pod: self.shape(set, of_pod)?, ..plain.clone() });
         }
+        self.keep_to_tpu_slices(sets.0.as_ref()?, &mut priced);
         Ok(priced)
     }
 }
@@ -125,10 +174,44 @@ pub fn admission(admission: &kueue::Admission, pods: impl Fn(&str) -> (u32, u32)
         Assignment { pod_set: set.name.clone(), count: given.min(left), usage: usage.collect() }
     };
     let pod_sets = admission.pod_set_assignments.iter().map(assignment).collect();
-    Admission { cluster_queue: admission.cluster_queue.clone(), pod_sets }
+    Admission { cluster_queue: admission.cluster_queue.clone(), pod_sets, placement: Placement::Unchecked }
 }
 
-fn set(spec: &kueue::PodSet, namespace: &str) -> Result<Set, String> {
+/// The labels that pods get from their operator, as far as their own terms show: those whose value is the name or the UID
+/// of their job, or the name of a set.
+fn owners_labels(workload: &kueue::Workload) -> Vec<(String, String)> {
+    let (owners, sets) = (workload.owner_references(), &workload.spec.pod_sets);
+    let is_own = |value: &String| {
+        owners.iter().any(|it| it.name == *value || it.uid == *value)
+            || sets.iter().any(|it| it.name.eq_ignore_ascii_case(value))
+    };
+    let has_terms = |set: &&kueue::PodSet| {
+        set.template
+            .0
+            .get("spec")
+            .is_some_and(|it| !it["affinity"].is_null() || !it["topologySpreadConstraints"].is_null())
+    };
+    let pods = sets.iter().filter(has_terms).filter_map(|it| it.pod_template().ok()?.spec);
+    let terms = pods.map(|it| super::company("", Labels::new(), &it));
+    let terms =
+        terms.flat_map(|it| it.attracts.into_iter().chain(it.repels).chain(it.spreads.into_iter().map(|it| it.term)));
+    let named = terms.flat_map(|it| it.pods.unwrap_or_default()).flat_map(|Requirement { key, test }| {
+        let values = if let Test::In(values) = test { values } else { Vec::new() };
+        values.into_iter().filter(is_own).map(move |it| (key.clone(), it))
+    });
+    let mut all = Vec::from_iter(named);
+    // For `matchLabelKeys`.
+    for job in owners.iter().filter(|it| it.kind == "Job" && sets.iter().any(|it| has_terms(&it))) {
+        all.extend(
+            [("job-name", &job.name), ("controller-uid", &job.uid)]
+                .map(|(key, it)| (format!("batch.kubernetes.io/{key}"), it.clone())),
+        );
+    }
+    all
+}
+
+/// `given` are the labels from its job, and are absent if it is not to be placed.
+fn set(spec: &kueue::PodSet, namespace: &str, given: Option<Vec<&(String, String)>>) -> Result<Set, String> {
     let field = format!("spec.podSets[{}].template", spec.name);
     let template =
         spec.pod_template().map_err(|error| format!("{field} is not a pod template: {:.200}", error.to_string()))?;
@@ -145,7 +228,15 @@ fn set(spec: &kueue::PodSet, namespace: &str) -> Result<Set, String> {
         tolerations: pod.tolerations.iter().flatten().map(toleration).collect(),
         ..PodSet::default()
     };
-    Ok(Set { plain, claims: claims.collect(), pod: Pod::new(&pod).map_err(|error| format!("{field}.spec.{error}"))? })
+    let mut labels = template.metadata.and_then(|it| it.labels).unwrap_or_default();
+    given.iter().flatten().for_each(|(key, value)| _ = labels.entry(key.clone()).or_insert_with(|| value.clone()));
+    let outline = given.map(|_| Outline::new(spec, namespace, labels, &pod).map(Box::new)).transpose()?;
+    Ok(Set {
+        plain,
+        outline,
+        claims: claims.collect(),
+        pod: Pod::new(&pod).map_err(|error| format!("{field}.spec.{error}"))?,
+    })
 }
 
 #[cfg(test)]

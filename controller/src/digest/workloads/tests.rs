@@ -40,7 +40,12 @@ fn prices() -> Prices {
 
 /// What three such pods cost, as `resource=thousandths`, with what that counts as where it is not covered.
 fn cost_of(mut prices: Prices, pod: Value, config: &str) -> Result<String, String> {
-    let sets = Sets::new(&[from_value(json!({ "template": { "spec": pod } })).unwrap()], "team");
+    let sets = Sets::new(
+        &from_value(
+            json!({ "metadata": { "namespace": "team" }, "spec": { "podSets": [{ "template": { "spec": pod } }] } }),
+        )
+        .unwrap(),
+    );
     let priced = prices.of(&sets, "team", |_| 3, &Config::parse(config).unwrap().resources)?;
     let otherwise =
         |it: &&Request| if let Uncovered::CountsAs(other) = &it.uncovered { Some((**other).clone()) } else { None };

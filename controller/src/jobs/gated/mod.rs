@@ -41,12 +41,15 @@ pub const PARENT_ANNOTATION: &str = "kueue.x-k8s.io/pod-suspending-parent";
 pub const SERVING_ANNOTATION: &str = "kueue.x-k8s.io/pod-group-serving";
 pub const FAST_ANNOTATION: &str = "kueue.x-k8s.io/pod-group-fast-admission";
 pub const RETRIABLE_ANNOTATION: &str = "kueue.x-k8s.io/retriable-in-group";
+/// Its number in its group, and the name of another label that has that.
+pub const INDEX_LABEL: &str = "kueue.x-k8s.io/pod-group-pod-index";
+pub const INDEX_LABEL_ANNOTATION: &str = "kueue.x-k8s.io/pod-group-pod-index-label";
 /// The UID of the Workload that let it in.
 pub const RUN_ANNOTATION: &str = "berth.dev/workload-uid";
 /// These two are on a Workload.
 pub const IS_GROUP_ANNOTATION: &str = "kueue.x-k8s.io/is-group-workload";
 pub const INDEX_ANNOTATION: &str = "kueue.x-k8s.io/component-workload-index";
-const SET_NAME_LABEL: &str = "leaderworkerset.sigs.k8s.io/name";
+pub const SET_NAME_LABEL: &str = "leaderworkerset.sigs.k8s.io/name";
 /// How long a pod is waited for after its grace period. Killing it takes time, but its node may never answer.
 const KILL_TIME: Duration = Duration::from_secs(30);
 

@@ -2,7 +2,7 @@
 
 use berth_api::{
     kueue::{
-        PodSet, ReclaimablePods, Workload,
+        PodSet, Ranks, ReclaimablePods, TOPOLOGY_ANNOTATIONS, Workload,
         conditions::{self, EVICTED, FINISHED, QUOTA_RESERVED},
     },
     names::MAX_POD_SETS,
@@ -87,7 +87,20 @@ impl Gang {
         }
         let pods = Vec::from_iter(self.waiting());
         let set = |name: &str, pod: &Pod, count| {
-            workload::pod_set(name, &PodTemplateSpec { metadata: None, spec: pod.spec.clone() }, count)
+            let annotations = pod.annotations().clone().into_iter().filter(|it| TOPOLOGY_ANNOTATIONS.contains(&&*it.0));
+            let metadata = ObjectMeta {
+                labels: pod.metadata.labels.clone(),
+                annotations: Some(annotations.collect()),
+                ..ObjectMeta::default()
+            };
+            let label = annotation(&pod.metadata, INDEX_LABEL_ANNOTATION).map_or(INDEX_LABEL, |it| it);
+            let ranks = Ranks { pod_index_label: (!self.is_single).then(|| label.into()), ..Ranks::default() };
+            workload::pod_set(
+                name,
+                &PodTemplateSpec { metadata: Some(metadata), spec: pod.spec.clone() },
+                count,
+                &ranks,
+            )
         };
         let Some(first) = pods.first().filter(|_| !self.is_single) else {
             return Ok(pods.iter().map(|pod| set(&PodSet::default_name(), pod, 1)).collect());
@@ -234,7 +247,7 @@ pub fn next<'a>(gang: &'a Gang, workload: Option<&'a Workload>) -> Option<Action
         .status
         .iter()
         .filter_map(|it| conditions::find(&it.conditions, QUOTA_RESERVED))
-        .any(|it| it.reason == "WaitingForQuota");
+        .any(|it| ["WaitingForQuota", "TopologyPlacementFailed"].contains(&&*it.reason));
     let replica =
         gang.waiting().find(|pod| lacks_quota && parent_kind(&pod.metadata).is_some_and(|it| it == "deployment"));
     let is_held_up = objection.is_none() && gang.waiting().next().is_some();

@@ -7,7 +7,7 @@ use berth_api::{
         PodSet, Workload,
         conditions::{self, EVICTED},
     },
-    names::JOB_UID_LABEL,
+    names::{JOB_UID_LABEL, TOPOLOGY_GATE},
     report::refusal,
 };
 use futures::{StreamExt, TryStreamExt, stream};
@@ -27,7 +27,7 @@ use crate::{
     jobs::{
         JobId,
         gated::{self, *},
-        labels::{annotation, says_true},
+        labels::{PLACED_MARK, annotation, says_true},
         step::Step,
         workload,
     },
@@ -176,7 +176,7 @@ impl Performer {
         let sets = job.sets.as_ref().map_err(|why| anyhow!("{} {name}: {why}", kind.kind))?;
         let replicas = job.json["spec"]["replicas"].as_u64().unwrap_or(1);
         Ok(Some(Parent {
-            sets: sets.iter().map(|set| workload::pod_set(&set.name, &set.template, set.count)).collect(),
+            sets: sets.iter().map(|set| workload::pod_set(&set.name, &set.template, set.count, &set.ranks)).collect(),
             wants_pods: job.metadata.deletion_timestamp.is_none() && u64::from(index.unwrap_or(0)) < replicas,
             reference: job.owner_ref(&kind.resource()).context("it has no UID")?,
             meta: job.metadata.clone(),
@@ -191,7 +191,9 @@ impl Performer {
         let (mut metadata, spec) = (json!(metadata), spec.unwrap_or_default());
         metadata["annotations"][ROLE_ANNOTATION] = json!(set);
         metadata["annotations"][RUN_ANNOTATION] = json!(workload.uid());
-        let gates = Vec::from_iter(spec.scheduling_gates.iter().flatten().filter(|it| it.name != GATE));
+        let opened = [GATE].into_iter().chain(metadata["annotations"][PLACED_MARK].is_null().then_some(TOPOLOGY_GATE));
+        let gates = pod.spec.iter().flat_map(|it| &it.scheduling_gates).flatten();
+        let gates = Vec::from_iter(gates.filter(|gate| opened.clone().all(|it| it != gate.name)));
         let spec =
             json!({ "nodeSelector": spec.node_selector, "tolerations": spec.tolerations, "schedulingGates": gates });
         self.patch(pod, json!({ "metadata": metadata, "spec": spec })).await.context("opening the pod's gate")?;

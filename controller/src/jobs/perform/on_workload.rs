@@ -10,11 +10,11 @@ use berth_api::{
             WAIT_FOR_RECOVERY, WAIT_FOR_START,
         },
     },
-    names::{IN_USE_FINALIZER, MAX_LABEL_VALUE},
+    names::{IN_USE_FINALIZER, MAX_LABEL_VALUE, SLICE_NAME_ANNOTATION, TOPOLOGY_GATE, WORKLOAD_ANNOTATION},
 };
 use k8s_openapi::{
     api::{
-        core::v1::{ObjectReference, PodTemplateSpec},
+        core::v1::{ObjectReference, PodSchedulingGate, PodTemplateSpec},
         scheduling::v1::PriorityClass,
     },
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
@@ -31,6 +31,7 @@ use crate::{
     jobs::{
         labels::{self, POD_SET_LABEL, PRIORITY_LABEL},
         step::{self, RESUBMITTED_ANNOTATION, Step},
+        workload::gang,
     },
     patch::difference,
 };
@@ -98,8 +99,8 @@ impl Performer {
     ) -> Result<PodTemplateSpec> {
         let status = workload.status.as_ref().context("no status")?;
         let admission = status.admission.as_ref().context("no admission")?;
-        flavors::steer(&self.client, &mut template, admission.pod_set_assignments.iter().find(|it| it.name == set))
-            .await?;
+        let assignment = admission.pod_set_assignments.iter().find(|it| it.name == set);
+        flavors::steer(&self.client, &mut template, assignment).await?;
         let updates = status.admission_checks.iter().flat_map(|check| &check.pod_set_updates);
         updates.filter(|it| it.name == set).for_each(|it| flavors::update(&mut template, it));
         let names = [
@@ -111,7 +112,21 @@ impl Performer {
             names.into_iter().filter(|it| it.1.len() <= MAX_LABEL_VALUE).map(|(key, it)| (key.into(), it.into()));
         let meta = template.metadata.get_or_insert_default();
         meta.labels.get_or_insert_default().extend(names);
-        meta.annotations.get_or_insert_default().insert("kueue.x-k8s.io/workload".into(), workload.name_any());
+        let annotations = meta.annotations.get_or_insert_default();
+        annotations.insert(WORKLOAD_ANNOTATION.into(), workload.name_any());
+        annotations.extend(
+            Some(gang(workload)).filter(|it| *it != workload.name_any()).map(|it| (SLICE_NAME_ANNOTATION.into(), it)),
+        );
+        // A set that has no pods yet may gain some.
+        if admission.pod_set_assignments.iter().any(|it| it.topology_assignment.is_some()) {
+            annotations.insert(labels::PLACED_MARK.into(), "true".into());
+            // There is no webhook to add it.
+            if self.config.own_namespace.is_none() {
+                let gates = template.spec.get_or_insert_default().scheduling_gates.get_or_insert_default();
+                gates.retain(|it| it.name != TOPOLOGY_GATE);
+                gates.push(PodSchedulingGate { name: TOPOLOGY_GATE.into() });
+            }
+        }
         Ok(template)
     }
 

@@ -4,6 +4,7 @@
 //! None of the controller's own updates come.
 
 mod parents;
+mod placed;
 mod pods;
 mod suspended;
 
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail};
 use axum::{Json, Router, extract::State, routing::post};
 use berth_api::{
+    kueue::{TOPOLOGY_ANNOTATIONS, TopologyRequest},
     names::{GATED_BY_ANNOTATION, KUEUE_PREFIX, QUEUE_NAME_LABEL},
     report::describe,
 };
@@ -25,13 +27,13 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use super::{defaults, gated, labels};
+use super::{defaults, gated, labels, workload};
 use crate::{
     config::Config,
     kinds::{self, ELASTIC, Gates, Job},
 };
 
-const HONOURED: [&str; 17] = [
+const HONOURED: [&str; 20] = [
     QUEUE_NAME_LABEL,
     GATED_BY_ANNOTATION,
     ELASTIC,
@@ -49,6 +51,9 @@ const HONOURED: [&str; 17] = [
     gated::SERVING_ANNOTATION,
     gated::FAST_ANNOTATION,
     gated::RETRIABLE_ANNOTATION,
+    gated::INDEX_LABEL,
+    gated::INDEX_LABEL_ANNOTATION,
+    "kueue.x-k8s.io/pod-index-offset",
 ];
 
 /// In an elastic job's templates. Its pods get their gate as they are made: one in the template would outlast Berth.
@@ -127,10 +132,10 @@ impl Hook {
             && !is_managed
             && kinds::has_queued_ancestor(&self.client, kinds, namespace, &object.metadata).await?
         {
-            let is_elastic = is_pod && request.old_object.is_none() && object.annotations().contains_key(ELASTIC_MARK);
-            return Ok(
-                is_elastic.then(|| Verdict { object: pods::behind(ELASTIC, json!(object)), warnings: Vec::new() })
-            );
+            let has = |mark| is_pod && request.old_object.is_none() && object.annotations().contains_key(mark);
+            let pod = if has(ELASTIC_MARK) { pods::behind(ELASTIC, json!(object)) } else { json!(object) };
+            let pod = if has(labels::PLACED_MARK) { self.prepare(namespace, pod).await } else { pod };
+            return Ok(Some(Verdict { object: pod, warnings: Vec::new() }));
         }
         if is_pod && !has_default && request.old_object.is_none() && labels::queue_name(&object.metadata).is_none() {
             return Ok(None);
@@ -146,7 +151,12 @@ impl Hook {
         if new.is_ignored() {
             return Ok(None);
         }
-        verdict(&new, old.as_ref()).map(Some).map_err(|why| anyhow!(why))
+        let mut verdict = verdict(&new, old.as_ref()).map_err(|why| anyhow!(why))?;
+        // Whether it will have a seat is not known yet, and no gate can be added later.
+        if is_pod && old.is_none() {
+            verdict.object = self.prepare(namespace, verdict.object).await;
+        }
+        Ok(Some(verdict))
     }
 }
 
@@ -171,6 +181,7 @@ fn verdict(new: &Job, old: Option<&Job>) -> Result<Verdict, String> {
 
 fn check(job: &Job) -> Result<(), String> {
     labels::max_seconds(&job.metadata)?;
+    check_topology(job)?;
     // Beyond what makes it a label's value.
     if job.queue_name().is_some_and(|name| name.contains(|it: char| it == '_' || it.is_ascii_uppercase())) {
         return Err(format!(
@@ -192,10 +203,33 @@ fn check(job: &Job) -> Result<(), String> {
     }
 }
 
+fn check_topology(job: &Job) -> Result<(), String> {
+    if job.kind.gates == Some(Gates::Own) {
+        return TopologyRequest::annotated(job.annotations()).map(drop);
+    }
+    if let Some(key) = TOPOLOGY_ANNOTATIONS.iter().find(|it| job.annotations().contains_key(**it)) {
+        return Err(format!("the annotation {key} does nothing here; move it to the pod template"));
+    }
+    let mut groups = std::collections::BTreeMap::new();
+    for set in job.sets() {
+        let request = workload::topology(&set.template).map_err(|why| format!("{}: {why}", set.place))?;
+        if request.layers()?.first().is_some_and(|it| set.count > 0 && it.size > set.count.unsigned_abs()) {
+            return Err(format!("{}: give its slices a size of at most its {} pods", set.place, set.count));
+        }
+        let levels = (request.required, request.preferred);
+        if request.pod_set_group_name.is_some_and(|name| *groups.entry(name).or_insert(levels.clone()) != levels) {
+            return Err(format!("{}: ask for the same topology as the other sets of its group", set.place));
+        }
+    }
+    Ok(())
+}
+
 fn unhonoured(meta: &ObjectMeta) -> impl Iterator<Item = String> {
     let keys = [&meta.labels, &meta.annotations].into_iter().flatten().flat_map(|map| map.keys());
-    keys.filter(|key| key.starts_with(KUEUE_PREFIX) && !HONOURED.contains(&key.as_str()))
-        .map(|key| format!("Berth does not act on {key}"))
+    keys.filter(|key| {
+        key.starts_with(KUEUE_PREFIX) && !HONOURED.iter().chain(&TOPOLOGY_ANNOTATIONS).any(|it| it == key)
+    })
+    .map(|key| format!("Berth does not act on {key}"))
 }
 
 #[cfg(test)]

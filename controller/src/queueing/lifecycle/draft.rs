@@ -2,22 +2,24 @@
 
 use berth_api::{
     kueue::{
-        self, CheckRule, CheckState, Evictions, GatePosition, PodSetAssignment, Timestamp, Verdict, WorkloadStatus,
+        self, CheckRule, CheckState, Domains, Evictions, GatePosition, PodSetAssignment, Timestamp, Verdict,
+        WorkloadStatus,
         conditions::{
             self, ADMITTED, BLOCKED_ON_GATES, DEACTIVATED, DEACTIVATION_TARGET, EVICTED, Editor, FINISHED, PREEMPTED,
-            QUOTA_RESERVED,
+            QUOTA_RESERVED, WAITING_FOR_NODES,
         },
     },
     quantity::Quantity,
 };
-use berth_planner::{Admission, Time};
+use berth_planner::{Admission, HOSTNAME, Name, Placement, Time};
 use serde_json::json;
 
-use super::{QueueRules, Step};
+use super::{DELAYED, QueueRules, Step};
 use crate::{
     clock,
+    digest::Machines,
     patch::difference,
-    queueing::{record::Record, writer::Change},
+    queueing::{record::Record, wording, writer::Change},
 };
 
 pub struct Draft<'a> {
@@ -44,7 +46,7 @@ impl<'a> Draft<'a> {
         self.editor().set(kind, status, reason, message);
     }
 
-    pub fn reserve(&mut self, admission: &Admission) {
+    pub fn reserve(&mut self, admission: &Admission, machines: &Machines) {
         let assignments = admission.pod_sets.iter().map(|set| PodSetAssignment {
             name: set.pod_set.clone(),
             count: set.count.try_into().ok(),
@@ -60,9 +62,35 @@ impl<'a> Draft<'a> {
         self.set(QUOTA_RESERVED, true, QUOTA_RESERVED, &format!("Quota reserved in ClusterQueue {cluster_queue}"));
         self.status.admission = Some(kueue::Admission { cluster_queue, pod_set_assignments: assignments.collect() });
         self.status.resource_requests.clear();
+        match &admission.placement {
+            Placement::Unchecked => {}
+            Placement::Nodes(nodes) => self.seat(nodes, machines),
+            Placement::AfterChecks => {
+                self.assignments().for_each(|it| it.delayed_topology_request = Some(DELAYED.into()))
+            }
+            Placement::AwaitsNodes(flavor) => {
+                self.set(WAITING_FOR_NODES, true, "ElasticFlavor", &wording::awaiting(flavor))
+            }
+        }
         for ended in [EVICTED, PREEMPTED, BLOCKED_ON_GATES].into_iter().filter_map(|kind| self.record.is(kind)) {
             self.set(&ended.type_, false, QUOTA_RESERVED, &format!("Previously: {}", ended.message));
         }
+    }
+
+    fn assignments(&mut self) -> impl Iterator<Item = &mut PodSetAssignment> {
+        self.status.admission.iter_mut().flat_map(|it| &mut it.pod_set_assignments)
+    }
+
+    pub fn seat(&mut self, nodes: &[Vec<Name>], machines: &Machines) {
+        for (set, nodes) in self.assignments().zip(nodes) {
+            let hostnames = Vec::from_iter(nodes.iter().map(|it| machines.hostname(it)));
+            set.topology_assignment = (!nodes.is_empty()).then(|| Domains::of(HOSTNAME, &hostnames).store());
+            set.delayed_topology_request.iter_mut().for_each(|it| *it = "Ready".into());
+        }
+    }
+
+    fn has_passed_checks(&self) -> bool {
+        self.status.admission_checks.iter().all(|it| it.state == Verdict::Ready)
     }
 
     /// Says why it holds no quota.
@@ -127,13 +155,14 @@ impl<'a> Draft<'a> {
     }
 
     pub fn has_all_it_needs(&self) -> bool {
-        self.status.admission.is_some() && self.status.admission_checks.iter().all(|it| it.state == Verdict::Ready)
+        let is_delayed = |set: &PodSetAssignment| set.delayed_topology_request.as_deref() == Some(DELAYED);
+        self.has_passed_checks()
+            && self.status.admission.iter().any(|it| !it.pod_set_assignments.iter().any(is_delayed))
     }
 
     pub fn finish(mut self) -> Step {
         self.follow_admission();
         let record = self.record;
-        self.editor().set_unhonoured(&record.unhonoured);
         let (old, new) = (&record.status, &self.status);
         let turns = |kind| conditions::is_true(&old.conditions, kind) != conditions::is_true(&new.conditions, kind);
         let urgent =
@@ -150,6 +179,14 @@ impl<'a> Draft<'a> {
             (true, None) if conditions::is_true(&status.conditions, EVICTED) => {}
             (true, None) if self.has_all_it_needs() => {
                 self.set(ADMITTED, true, ADMITTED, "The workload is admitted");
+            }
+            (true, None) if self.has_passed_checks() => {
+                self.set(
+                    ADMITTED,
+                    false,
+                    "PendingDelayedTopologyRequests",
+                    "Its checks have passed, and its nodes are not all there yet",
+                );
             }
             (true, None) => {
                 self.set(ADMITTED, false, "UnsatisfiedAdmissionChecks", "The workload has not all checks ready")

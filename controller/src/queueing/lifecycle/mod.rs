@@ -14,7 +14,7 @@ use berth_api::kueue::{
     CheckRule, StopPolicy, Verdict,
     conditions::{
         self, ADMITTED, BLOCKED_ON_GATES, DEACTIVATED, DEACTIVATION_TARGET, EVICTED, FINISHED, MISCONFIGURED,
-        PODS_READY, PREEMPTED, REQUEUED, WAIT_FOR_RECOVERY,
+        PODS_READY, PREEMPTED, REQUEUED, WAIT_FOR_RECOVERY, WAITING_FOR_NODES,
     },
 };
 use berth_planner::{Decision, Preemptor, Reason, Time};
@@ -23,13 +23,18 @@ use serde_json::json;
 
 use super::{
     record::{Record, seconds},
+    steering::{BY_NO_NODES, BY_NODES, BY_SCHEDULER, Remedy},
     wording,
     writer::Change,
 };
-use crate::{clock, config::Config};
+use crate::{clock, config::Config, digest::Machines};
 
 pub const BY_CHECK: &str = "AdmissionCheck";
 pub const BY_PODS_NOT_READY: &str = "PodsReadyTimeout";
+/// Of a pod set's `delayedTopologyRequest`.
+pub const DELAYED: &str = "Pending";
+/// After the scheduler has refused its pods: the first pause, and the longest, in seconds.
+const REFUSAL_BACK_OFF: (u32, u32) = (10, 600);
 pub const GATED: &str = "AdmissionGated";
 pub const ON_HOLD: &str = "OnHold";
 pub const REPLACED: &str = "WorkloadSliceReplaced";
@@ -48,6 +53,7 @@ pub struct Context<'a> {
     pub is_replaced: bool,
     /// The workload that it grows from, while that runs.
     pub older: Option<&'a Record>,
+    pub machines: &'a Machines,
     /// The message for its preemption.
     pub preemption: &'a dyn Fn(&Preemptor) -> String,
 }
@@ -146,17 +152,20 @@ fn wait(draft: &mut Draft<'_>, context: &Context<'_>) {
     }
     let stop = conditions::find(&record.status.conditions, REQUEUED).filter(|it| it.status != "True");
     let requeued = stop.and_then(|stop| match stop.reason.as_str() {
-        BY_CHECK | BY_PODS_NOT_READY => (!is_resting).then_some(("BackoffFinished", "Its back-off has ended")),
+        BY_CHECK | BY_PODS_NOT_READY | BY_NODES | BY_NO_NODES | BY_SCHEDULER => {
+            (!is_resting).then_some(("BackoffFinished", "Its back-off has ended"))
+        }
         "LocalQueueStopped" if context.local_queue != Some(StopPolicy::None) => None,
         "LocalQueueStopped" => Some(("LocalQueueRestarted", "Its LocalQueue has been started again")),
         "ClusterQueueStopped" if context.cluster_queue.is_none_or(|it| it.stop != StopPolicy::None) => None,
         "ClusterQueueStopped" => Some(("ClusterQueueRestarted", "Its ClusterQueue has been started again")),
         reason => reason.starts_with(DEACTIVATED).then_some(("Reactivated", "It has been made active again")),
     });
+    draft.status.conditions.retain(|it| it.type_ != WAITING_FOR_NODES);
     requeued.into_iter().for_each(|(reason, message)| draft.set(REQUEUED, true, reason, message));
 
     match (&record.decision, &record.gated_by) {
-        (Some(Decision::Admit(admission)), _) => draft.reserve(admission),
+        (Some(Decision::Admit(admission)), _) => draft.reserve(admission, context.machines),
         _ if record.is_on_hold() || record.deleted => {}
         (_, Some(gates)) => draft.release(GATED, &format!("Admission is gated by: {gates}")),
         (Some(Decision::Wait(reason)), _) => {
@@ -198,6 +207,24 @@ fn hold(draft: &mut Draft<'_>, context: &Context<'_>) {
             (None, None) => return draft.release(MISCONFIGURED, &format!("Its {kind} is gone, or is being deleted")),
             (Some(_), None) => return draft.release("Suspended", &format!("Its {kind} is stopped")),
         }
+    }
+    match &record.remedy {
+        Some(Remedy::Seat(nodes)) => draft.seat(nodes, context.machines),
+        Some(Remedy::NodesCame) => draft.set(WAITING_FOR_NODES, false, "PodsBound", "Its pods have their nodes"),
+        Some(Remedy::Evict { reason, message }) => {
+            let earlier =
+                record.status.scheduling_stats.iter().flat_map(|it| &it.evictions).find(|it| it.reason == *reason);
+            let pause = clock::back_off(
+                earlier.map_or(0, |it| it.count).saturating_add(1),
+                REFUSAL_BACK_OFF.0,
+                REFUSAL_BACK_OFF.1,
+            );
+            if *reason == BY_SCHEDULER {
+                draft.rest(context.now + Time::from_secs(pause.into()));
+            }
+            return draft.evict(reason, "", message);
+        }
+        None => {}
     }
     let Some(admitted) = record.since(ADMITTED) else { return };
     if record.time_left().is_some_and(|left| draft.has_come(admitted + left)) {

@@ -46,6 +46,7 @@ impl Life {
                 priority: None,
                 is_replaced: false,
                 older: self.older.as_ref(),
+                machines: &Machines::default(),
                 preemption: &|_| String::new(),
             };
             let step = next(&record, &context);
@@ -54,7 +55,9 @@ impl Life {
                 Some(Change::Object(patch)) => json_patch::merge(&mut self.object, &patch),
                 Some(Change::Status(patch)) => json_patch::merge(&mut self.object["status"], &patch),
                 Some(Change::Apply(status)) => self.object["status"] = status,
-                Some(Change::Delete | Change::DeleteJob(_)) => return (self.object = Value::Null, None).1,
+                Some(Change::Delete | Change::DeleteJob(_) | Change::Steer(_)) => {
+                    return (self.object = Value::Null, None).1;
+                }
             }
         }
         panic!("it never settles: {:#}", self.object);
@@ -63,7 +66,11 @@ impl Life {
     fn admit(&mut self) -> Option<u64> {
         let usage = vec![(Slot { flavor: "b".into(), resource: "cpu".into() }, Amount::units(1))];
         let pod_sets = vec![Assignment { pod_set: "main".into(), count: 1, usage }];
-        self.settle(Some(Decision::Admit(Admission { cluster_queue: "cq".into(), pod_sets })))
+        self.settle(Some(Decision::Admit(Admission {
+            cluster_queue: "cq".into(),
+            pod_sets,
+            placement: Default::default(),
+        })))
     }
 
     fn wait(&mut self, seconds: u64) -> Option<u64> {

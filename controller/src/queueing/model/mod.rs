@@ -1,9 +1,13 @@
 //! What the controller remembers: the planner, and a record of each object that it writes to.
 
+mod cluster;
+mod gangs;
 mod gauges;
 mod history;
 mod prices;
 mod queues;
+#[cfg(test)]
+mod tests;
 mod waiting;
 mod workloads;
 
@@ -22,13 +26,18 @@ use super::{
     metrics::Metrics,
     queue_status::{Meta, Queue},
     record::Record,
+    steering::Flock,
     writer::{Kind, News, Target, Write},
 };
-use crate::{config::Config, digest::Prices};
+use crate::{
+    config::Config,
+    digest::{Machines, Prices},
+};
 
 /// Between rounds of the queues' status.
 const REPORT_INTERVAL: Duration = Duration::from_millis(200);
 
+#[derive(Default)]
 pub struct Model {
     config: Arc<Config>,
     /// Otherwise it only follows.
@@ -45,10 +54,20 @@ pub struct Model {
     cohorts: BTreeMap<String, (Meta, Option<i64>)>,
     /// Queues may still name them. As in Kueue they have no metrics, until a workload is admitted there.
     deleted_cohorts: BTreeSet<String>,
-    /// The flavors and the admission checks.
+    /// The flavors, topologies and admission checks.
     guarded: BTreeMap<Target, Meta>,
-    /// The flavors that name a Topology, which is not honoured.
-    with_topology: BTreeSet<String>,
+    flavors: BTreeMap<String, Flavor>,
+    machines: Machines,
+    /// The objects that show that something adds nodes.
+    autoscalers: BTreeSet<Key>,
+    /// By the name that the pods have for their workload.
+    flocks: BTreeMap<Key, Flock>,
+    gangs_of_pods: BTreeMap<Key, Key>,
+    /// By that name: the workloads that have grown from the one that has it.
+    grown: BTreeMap<Key, BTreeSet<Key>>,
+    gang_deadlines: BTreeSet<(Time, Key)>,
+    /// By the workload: the flavors whose nodes it has waited for in vain, and until when that holds.
+    given_up: BTreeMap<Key, (Vec<String>, Time)>,
     priorities: BTreeMap<String, i32>,
     /// The workloads that have yet to follow a change of their class. Another's priority may have been set by hand.
     reclassed: BTreeSet<Key>,
@@ -59,6 +78,12 @@ pub struct Model {
     reported: (Time, bool),
     stale: Stale,
     output: Output,
+}
+
+struct Flavor {
+    topology: Option<String>,
+    /// For its new nodes.
+    patience: Option<Duration>,
 }
 
 struct ClusterQueue {
@@ -94,6 +119,10 @@ struct Stale {
     prices: BTreeMap<Option<String>, bool>,
     priority_classes: BTreeSet<String>,
     guarded: bool,
+    /// Where the volumes of waiting workloads may have changed: a namespace, or any.
+    volumes: BTreeSet<Option<String>>,
+    gangs: BTreeSet<Key>,
+    nodes: BTreeSet<String>,
 }
 
 #[derive(Default)]
@@ -107,53 +136,39 @@ pub struct Output {
 
 impl Model {
     pub fn new(config: Arc<Config>, decides: bool) -> Self {
-        let (workloads, cluster_queues, local_queues, cohorts, guarded, priorities) = Default::default();
-        let (prices, metrics, with_topology, replaced, deadlines, reported, stale, output) = Default::default();
-        Self {
-            planner: Planner::new(config.settings()),
-            config,
-            decides,
-            started: None,
-            prices,
-            metrics,
-            workloads,
-            cluster_queues,
-            local_queues,
-            cohorts,
-            deleted_cohorts: BTreeSet::new(),
-            guarded,
-            with_topology,
-            priorities,
-            reclassed: BTreeSet::new(),
-            replaced,
-            deadlines,
-            reported,
-            stale,
-            output,
-        }
+        Self { planner: Planner::new(config.settings()), config, decides, ..Self::default() }
     }
 
     /// When it must decide even if nothing happens.
     pub fn deadline(&self) -> Option<Time> {
         let report = self.reported.1.then(|| self.reported.0 + REPORT_INTERVAL);
-        let all = [self.planner.deadline(), self.deadlines.first().map(|it| it.0), report];
+        let all = [
+            self.planner.deadline(),
+            self.deadlines.first().map(|it| it.0),
+            self.gang_deadlines.first().map(|it| it.0),
+            report,
+        ];
         all.into_iter().flatten().min().filter(|_| self.decides)
     }
 
     pub fn decide(&mut self, now: Time) -> Output {
+        self.tell_of_nodes(now);
         self.mark_due(now);
         self.tell_planner(now);
         if !self.decides {
             (self.stale, self.output) = Default::default();
             return Output::default();
         }
-        self.started.get_or_insert(now);
+        if self.started.replace(self.started.unwrap_or(now)).is_some() {
+            self.tend_gangs(now);
+        }
         let (start, decisions) = (Instant::now(), self.planner.decide(now));
         self.note_attempt(&decisions, start.elapsed());
         for (key, decision) in decisions {
             self.workloads.get_mut(&key).into_iter().for_each(|record| record.decision = Some(decision.clone()));
             self.stale.workloads.insert(key);
         }
+        self.tend_gangs(now);
         mem::take(&mut self.stale.workloads).iter().for_each(|key| self.advance(key, now));
         self.reported.1 = now.abs_diff(self.reported.0) < REPORT_INTERVAL;
         if !self.reported.1 {

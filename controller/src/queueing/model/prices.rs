@@ -1,11 +1,10 @@
 //! Changes of what workloads cost.
 
-use berth_api::claim::is_for_one_pod;
 use berth_planner::Key;
 use k8s_openapi::api::{
-    core::v1::{LimitRange, Node},
+    core::v1::LimitRange,
     node::v1::RuntimeClass,
-    resource::v1::{DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice},
+    resource::v1::{DeviceClass, ResourceClaimTemplate},
 };
 
 use super::Model;
@@ -17,25 +16,8 @@ impl Model {
         self.reprice(has_changed, Some(key.namespace), true);
     }
 
-    pub fn claim(&mut self, key: Key, object: Option<ResourceClaim>) {
-        // One that was made for a pod is no other's to use, and these are nearly all the claims there are.
-        let spec = object.filter(|it| !is_for_one_pod(it)).and_then(|it| it.spec);
-        let has_changed = self.prices.devices.set_claim(key.clone(), spec.as_ref());
-        self.reprice(has_changed, Some(key.namespace), true);
-    }
-
     pub fn device_class(&mut self, key: Key, object: Option<DeviceClass>) {
         let has_changed = self.prices.devices.set_class(key.name, object);
-        self.reprice(has_changed, None, true);
-    }
-
-    pub fn slice(&mut self, key: Key, object: Option<ResourceSlice>) {
-        let has_changed = self.prices.devices.catalog.set_slice(key.name, object) && self.prices.devices.asks_for_all();
-        self.reprice(has_changed, None, true);
-    }
-
-    pub fn node(&mut self, key: Key, object: Option<Node>) {
-        let has_changed = self.prices.devices.catalog.set_node(&key.name, object.as_ref().map(|it| &it.metadata));
         self.reprice(has_changed, None, false);
     }
 
@@ -51,7 +33,7 @@ impl Model {
         self.reprice(has_changed, None, false);
     }
 
-    fn reprice(&mut self, has_changed: bool, namespace: Option<String>, only_claims: bool) {
+    pub(super) fn reprice(&mut self, has_changed: bool, namespace: Option<String>, only_claims: bool) {
         if has_changed {
             *self.stale.prices.entry(namespace).or_insert(true) &= only_claims;
         }

@@ -4,11 +4,11 @@ use berth_api::kueue::{
     self, AdmissionCheck, ClusterQueueStatus, Cohort, LocalQueueStatus, ResourceFlavor, WorkloadPriorityClass,
     conditions::{self, ACTIVE},
 };
-use berth_planner::{Event, Key};
+use berth_planner::{Event, Key, USUAL_TOPOLOGY};
 use k8s_openapi::{api::core::v1::Namespace, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use serde_json::json;
 
-use super::{ClusterQueue, LocalQueue, Model, Rules};
+use super::{ClusterQueue, Flavor, LocalQueue, Model, Rules};
 use crate::{
     digest,
     queueing::{
@@ -24,19 +24,25 @@ impl Model {
     }
 
     pub fn flavor(&mut self, key: Key, object: Option<ResourceFlavor>) {
-        self.with_topology.remove(&key.name);
-        self.with_topology.extend(object.iter().filter(|it| it.spec.topology_name.is_some()).map(|_| key.name.clone()));
-        self.planner.apply(Event::Flavor(key.name.clone(), object.as_ref().map(|it| digest::flavor(&it.spec))));
+        let flavor = |it: &ResourceFlavor| Flavor {
+            topology: it.spec.topology_name.clone(),
+            patience: digest::patience(it).ok().flatten(),
+        };
+        self.flavors.remove(&key.name);
+        self.flavors.extend(object.as_ref().map(|it| (key.name.clone(), flavor(it))));
+        self.planner.apply(Event::Flavor(key.name.clone(), object.as_ref().map(digest::flavor)));
         self.guard(Kind::ResourceFlavor, key, object.map(|it| it.metadata));
     }
 
     pub fn check(&mut self, key: Key, object: Option<AdmissionCheck>) {
         let is_active = |it: &AdmissionCheck| it.status.iter().any(|it| conditions::is_true(&it.conditions, ACTIVE));
         self.planner.apply(Event::Check(key.name.clone(), object.as_ref().map(is_active)));
+        let provisions = object.iter().any(|it| it.spec.controller_name == crate::provisioning::CONTROLLER);
+        self.planner.apply(Event::Provisioner(key.name.clone(), provisions));
         self.guard(Kind::AdmissionCheck, key, object.map(|it| it.metadata));
     }
 
-    fn guard(&mut self, kind: Kind, key: Key, meta: Option<ObjectMeta>) {
+    pub(super) fn guard(&mut self, kind: Kind, key: Key, meta: Option<ObjectMeta>) {
         let target = Target { kind, key };
         self.guarded.remove(&target);
         self.guarded.extend(meta.map(|meta| (target, Meta::new(meta))));
@@ -122,9 +128,7 @@ impl Model {
         for name in changes.cluster_queues {
             let write =
                 self.cluster_queues.get(&*name).zip(self.planner.cluster_queue(&name)).and_then(|(it, report)| {
-                    let flavors = it.rules.flavors.iter().filter(|it| self.with_topology.contains(*it));
-                    let flavors = flavors.map(|flavor| format!("spec.topologyName of ResourceFlavor {flavor}"));
-                    let unhonoured = Vec::from_iter(it.unhonoured.iter().map(ToString::to_string).chain(flavors));
+                    let unhonoured = Vec::from_iter(it.unhonoured.iter().map(ToString::to_string));
                     let change =
                         it.queue.meta.guard(|| report.reserving > 0).or_else(|| it.queue.change(&report, &unhonoured));
                     Some(it.queue.meta.write(change?))
@@ -153,7 +157,12 @@ impl Model {
                 Kind::ResourceFlavor => flavors.contains(&target.key.name),
                 _ => checks.iter().any(|check| check.name == target.key.name),
             };
-            let change = meta.guard(|| self.cluster_queues.values().any(|it| uses(&it.rules)));
+            let change = meta.guard(|| match target.kind {
+                Kind::Topology => self.flavors.values().any(|it| it.topology.as_ref() == Some(&target.key.name)),
+                _ => self.cluster_queues.values().any(|it| uses(&it.rules)),
+            });
+            // The chart replaces its own at each upgrade, and its levels are known without it.
+            let change = change.filter(|_| target.kind != Kind::Topology || target.key.name != USUAL_TOPOLOGY);
             self.output.writes.push((target.clone(), change.map(|change| meta.write(change))));
         }
         self.stale.guarded = false;

@@ -25,6 +25,16 @@ impl Model {
         }
         if let Some((old, new)) = old.as_ref().zip(new.as_mut()).filter(|(old, new)| old.version == new.version) {
             new.decision.clone_from(&old.decision);
+            new.remedy.clone_from(&old.remedy);
+        }
+        for (record, exists) in old.iter().map(|it| (it, false)).chain(new.iter().map(|it| (it, true))) {
+            let gang = record.gang.as_ref().map_or(key.clone(), |it| Key::new(&key.namespace, it));
+            let mut all = self.grown.remove(&gang).unwrap_or_default();
+            _ = if exists && gang != key { all.insert(key.clone()) } else { all.remove(&key) };
+            self.grown.extend((!all.is_empty()).then(|| (gang.clone(), all)));
+            self.stale
+                .gangs
+                .extend((record.status.admission.is_some() || self.flocks.contains_key(&gang)).then_some(gang));
         }
         if let Some(deadline) = old.as_ref().and_then(|it| it.deadline) {
             self.deadlines.remove(&(deadline, key.clone()));
@@ -41,6 +51,7 @@ impl Model {
         } else {
             self.replaced.remove(&key);
             self.reclassed.remove(&key);
+            self.given_up.remove(&key);
         }
         if old.iter().chain(&new).any(|it| !it.status.admission_checks.is_empty()) {
             self.output.checked.push(key.clone());
@@ -73,6 +84,9 @@ impl Model {
                 of(namespace).filter(|(_, it)| it.status.admission.is_none() && (!only_claims || it.sets.has_claims()));
             self.stale.untold.extend(waiting.map(|(key, _)| key.clone()));
         }
+        for namespace in mem::take(&mut self.stale.volumes).into_iter().filter(|_| !is_start) {
+            self.stale.untold.extend(of(namespace).filter(|it| it.1.sets.has_volumes()).map(|(key, _)| key.clone()));
+        }
         for namespace in mem::take(&mut self.stale.namespaces).into_iter().filter(|_| !is_start) {
             self.stale.workloads.extend(of(Some(namespace)).map(|(key, _)| key.clone()));
         }
@@ -83,7 +97,17 @@ impl Model {
             let workload = self.workloads.get_mut(&key).and_then(|record| {
                 // The planner says the others again if they still hold.
                 record.decision.take_if(|it| !matches!(it, Decision::Admit(_)));
-                record.for_planner(&key.namespace, &mut self.prices, &self.config, now)
+                let given_up = self.given_up.get(&key).filter(|it| now < it.1).map(|it| it.0.clone());
+                if given_up.is_none() && record.status.admission.is_none() {
+                    self.given_up.remove(&key);
+                }
+                record.for_planner(
+                    &key.namespace,
+                    (&mut self.prices, &self.machines),
+                    given_up.unwrap_or_default(),
+                    &self.config,
+                    now,
+                )
             });
             self.planner.apply(Event::Workload(key.clone(), workload));
             self.stale.workloads.insert(key);
@@ -130,9 +154,12 @@ impl Model {
             priority,
             older: older.filter(|it| it.is(ADMITTED).is_some() && it.is(FINISHED).is_none()),
             is_replaced: self.replaced.contains(key),
+            machines: &self.machines,
             preemption: &preemption,
         };
-        let step = lifecycle::next(record, &context);
+        let mut step = lifecycle::next(record, &context);
+        step.deadline =
+            step.deadline.into_iter().chain(self.given_up.get(key).map(|it| it.1).filter(|it| *it > now)).min();
         let job = record.job.as_ref().filter(|_| step.is_for_job);
         let job = job.and_then(|job| Some((job, self.config.kinds.find(&job.api_version, &job.kind)?.resource())));
         let (target, uid, change) = match job {

@@ -1,13 +1,15 @@
 //! Finds whom to preempt: victims are taken in order until the load fits, and then each is spared that can be.
 
+mod clearing;
 mod fair;
 mod reclaim;
 
 use std::{cmp::Reverse, sync::Arc};
 
-use super::{Licence, Seeker, Victim, World};
+use super::{Licence, Seeker, Victim, World, room::Party};
 use crate::{
     Time, Victims,
+    placement::{self, Seats},
     pool::Tenant,
     quota::{Book, Load, NodeId, SlotId},
 };
@@ -17,6 +19,14 @@ struct Need<'a> {
     seeker: &'a Seeker<'a>,
     load: &'a Load,
     short: Vec<SlotId>,
+}
+
+impl Seeker<'_> {
+    pub(super) fn may_preempt(&self) -> bool {
+        let rules = self.queue.preemption;
+        matches!(self.licence, Licence::Restrained | Licence::Full)
+            && (rules.within_queue != Victims::None || rules.in_cohort != Victims::None)
+    }
 }
 
 impl World<'_> {
@@ -34,16 +44,31 @@ impl World<'_> {
 
     /// None are needed if those that are leaving will free enough.
     pub(super) fn find_victims(&mut self, seeker: &Seeker<'_>, load: &Load) -> Option<Vec<Victim>> {
-        let rules = seeker.queue.preemption;
-        if seeker.licence == Licence::None || rules.within_queue == Victims::None && rules.in_cohort == Victims::None {
-            return None;
-        }
         let is_short = |(slot, amount): &&(_, i128)| *amount > self.forest.available(Book::Soon, seeker.node, *slot);
         let need = Need { seeker, load, short: load.iter().filter(is_short).map(|it| it.0).collect() };
+        if need.short.is_empty() { Some(Vec::new()) } else { self.by_policy(&need) }
+    }
+
+    /// The same for a load that has no nodes as things are.
+    pub(super) fn find_place(
+        &mut self,
+        seeker: &Seeker<'_>,
+        load: &Load,
+        party: &Party,
+    ) -> Option<(Vec<Victim>, Seats)> {
+        match self.seats(party, placement::Book::Soon) {
+            Ok(seats) => Some((self.find_victims(seeker, load)?, seats)),
+            Err(_) => self.by_clearing(
+                &Need { seeker, load, short: load.iter().filter(|it| it.1 > 0).map(|it| it.0).collect() },
+                party,
+            ),
+        }
+    }
+
+    fn by_policy(&mut self, need: &Need<'_>) -> Option<Vec<Victim>> {
         match &self.settings.fair_sharing {
-            _ if need.short.is_empty() => Some(Vec::new()),
-            Some(rules) => self.by_fair_shares(&need, rules),
-            None => self.by_reclaiming(&need),
+            Some(rules) => self.by_fair_shares(need, rules),
+            None => self.by_reclaiming(need),
         }
     }
 
@@ -82,12 +107,15 @@ impl World<'_> {
             let burden = |it: &Tenant| self.locals.get(&it.local_queue).map_or(0, |local| local.burden(rules));
             found.sort_by_cached_key(|tenant| (tenant.since.is_some(), Reverse(burden(tenant))));
         }
+        found.sort_by_key(|it| !self.in_the_way.contains(&it.gang));
         found
     }
 
     fn is_met(&self, need: &Need<'_>, borrowing: bool) -> bool {
         let (node, may_borrow) = (need.seeker.node, borrowing && need.seeker.licence == Licence::Full);
-        self.forest.fits(Book::Soon, node, need.load) && (may_borrow || self.forest.holds(node, need.load))
+        self.unlifted == 0
+            && self.forest.fits(Book::Soon, node, need.load)
+            && (may_borrow || self.forest.holds(node, need.load))
     }
 
     /// `victims` have been lifted, and `fits` is then true. Puts all back, and returns those that are needed.

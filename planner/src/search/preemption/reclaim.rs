@@ -33,6 +33,7 @@ impl World<'_> {
         candidates.extend(own.map(|victim| Candidate { victim, meeting: node, is_owed: true }));
         // A promise, or an admission of this same decision, is given up before anything that runs.
         candidates.sort_by_key(|it| it.victim.tenant.since.is_some_and(|since| since != self.now));
+        candidates.sort_by_key(|it| !self.in_the_way.contains(&it.victim.tenant.gang));
         attempts.iter().find_map(|borrowing| self.attempt(need, &candidates, *borrowing))
     }
 

@@ -1,0 +1,119 @@
+//! What a set's pods need of their nodes.
+
+use std::sync::Arc;
+
+use berth_api::kueue::{self, Ranks};
+use berth_planner::{Key, Labels, Needs, PodSet, PodShape, Reach, Resources, Toleration, TopologyRequest, Wants};
+use k8s_openapi::api::core::v1::PodSpec;
+
+use super::{Prices, Set, Source};
+use crate::digest::{nodes, pods, toleration, tpus, volumes, wants::TPU_CHIPS};
+
+/// The part that depends on the Workload alone.
+pub struct Outline {
+    shape: PodShape,
+    volumes: Vec<Key>,
+    /// Of the TPU slice that its node selector asks for.
+    chips: Option<u32>,
+    pub ranks: Ranks,
+}
+
+impl Outline {
+    pub fn new(spec: &kueue::PodSet, namespace: &str, labels: Labels, pod: &PodSpec) -> Result<Self, String> {
+        let field = |why| format!("spec.podSets[{}].topologyRequest: {why}", spec.name);
+        let request = kueue::TopologyRequest::stored(spec.topology_request.as_ref()).map_err(field)?;
+        let slices = request.layers().map_err(field)?.into_iter().map(|it| (it.topology, it.size)).collect();
+        let unconstrained = (request.unconstrained == Some(true)).then_some(Reach::Unconstrained);
+        let reach = request.required.map(Reach::Required).or(request.preferred.map(Reach::Preferred)).or(unconstrained);
+        let needs = Needs {
+            node_terms: nodes::exact_terms(pod),
+            tolerations: pod.tolerations.iter().flatten().map(toleration).collect(),
+            ports: pods::ports(pod),
+            ..Needs::default()
+        };
+        let topology = TopologyRequest {
+            reach: reach.unwrap_or_default(),
+            slices,
+            group: request.pod_set_group_name,
+            levels: None,
+        };
+        let shape =
+            PodShape { needs, company: pods::company(namespace, labels, pod).into(), topology, ..PodShape::default() };
+        let chips = pod.node_selector.as_ref().and_then(tpus::chips_in_slice);
+        Ok(Self { shape, volumes: volumes::claims_of(namespace, pod), chips, ranks: request.ranks })
+    }
+
+    pub fn has_volumes(&self) -> bool {
+        !self.volumes.is_empty()
+    }
+}
+
+impl Prices {
+    pub(super) fn shape(&mut self, set: &Set, mut requests: Resources) -> Result<Option<Arc<PodShape>>, String> {
+        let Some(outline) = &set.outline else { return Ok(None) };
+        let (mut shape, mut wants) = (outline.shape.clone(), Wants::default());
+        for source in &set.claims {
+            let mut shared = Wants::default();
+            self.devices.want_claim(source, if let Source::Claim(_) = source { &mut shared } else { &mut wants })?;
+            if let Source::Claim(key) = source
+                && !shared.requests.is_empty()
+            {
+                shape.shared.push((key.clone(), shared.into()));
+            }
+        }
+        self.devices.want_limits(&requests, &mut wants)?;
+        shape.has_devices = !wants.requests.is_empty() || !shape.shared.is_empty();
+
+        let needs = &mut shape.needs;
+        needs.node_terms.extend(self.volumes.terms(&outline.volumes));
+        if let Some(runtime) = set.pod.runtime_class.as_ref().and_then(|it| self.runtimes.get(it)) {
+            needs.node_terms.extend(runtime.node_terms.clone());
+            needs.tolerations.extend(runtime.tolerations.clone());
+        }
+        let extended = requests.keys().filter(|it| self.tolerates_limits && it.contains('/'));
+        needs.tolerations.extend(extended.map(|key| Toleration {
+            key: Some(key.clone()),
+            value: None,
+            effect: Some("NoSchedule".into()),
+        }));
+        requests.insert("pods".into(), berth_planner::Amount::units(1));
+        (needs.requests, needs.wants) = (requests, wants.into());
+        // Labels would make each job a class of its own in the queue, and mostly for nothing.
+        if !shape.has_devices && !shape.topology.is_stated() && shape.company.is_alone() {
+            Arc::make_mut(&mut shape.company).labels.clear();
+        }
+        Ok(Some(shape.into()))
+    }
+
+    /// The pods that have TPUs fill whole slices. The sets of a leader and its workers fill one between them.
+    pub(super) fn keep_to_tpu_slices(&self, sets: &[Set], priced: &mut [PodSet]) -> Option<()> {
+        let ask = |set: &PodSet| {
+            let mut asks = set.pod.as_ref()?.needs.wants.requests.iter().filter_map(|it| it.first());
+            asks.find(|it| it.what.ends_with(TPU_CHIPS)).map(|it| it.count)
+        };
+        let mut with_tpus = Vec::from_iter(priced.iter_mut().filter(|it| ask(it).is_some()));
+        let (count, pods) =
+            (ask(with_tpus.first()?)?, with_tpus.iter().map(|it| it.count).fold(0, u32::saturating_add));
+        let each = |chips| count.or_else(|| self.tpu_slices.get(&chips).copied()).filter(|it| *it > 0);
+        // With no selector, it is one slice if the cluster has one of its size.
+        let whole = || {
+            self.tpu_slices.keys().copied().find(|it| each(*it).and_then(|each| each.checked_mul(pods)) == Some(*it))
+        };
+        let chips = sets.iter().find_map(|it| it.outline.as_ref()?.chips).or_else(whole)?;
+        let hosts = Some(chips / each(chips)?).filter(|hosts| *hosts > 1)?;
+        let (label, levels) = (String::from(tpus::SLICE_LABEL), Some(vec![tpus::SLICE_LABEL.into()]));
+        let topology = match with_tpus.len() > 1 && pods <= hosts {
+            true => TopologyRequest {
+                reach: Reach::Required(label.clone()),
+                group: Some(label),
+                levels,
+                slices: Vec::new(),
+            },
+            false => TopologyRequest { slices: vec![(label, hosts)], levels, ..TopologyRequest::default() },
+        };
+        for pod in with_tpus.iter_mut().filter_map(|it| it.pod.as_mut()).filter(|it| !it.topology.is_stated()) {
+            Arc::make_mut(pod).topology = topology.clone();
+        }
+        Some(())
+    }
+}

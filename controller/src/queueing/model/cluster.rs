@@ -1,0 +1,141 @@
+//! Nodes, devices and pods: their changes, as the planner's picture of the cluster.
+
+use berth_api::{
+    claim::{is_for_one_pod, takes},
+    kueue::Topology,
+};
+use berth_planner::{Allocation, Event, Key, Time};
+use k8s_openapi::{
+    api::{
+        core::v1::{ConfigMap, Node, PersistentVolume, PersistentVolumeClaim, Pod},
+        resource::v1::{ResourceClaim, ResourceSlice},
+    },
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use kube::{ResourceExt, core::PartialObjectMeta};
+
+use super::Model;
+use crate::{
+    digest,
+    queueing::{
+        steering::{self, Guest},
+        writer::Kind,
+    },
+};
+
+/// The clouds whose API servers let a pod tolerate the taint that is named for its limit.
+const TOLERANT_CLOUDS: [&str; 3] = ["cloud.google.com/gke-", "eks.amazonaws.com/", "kubernetes.azure.com/"];
+
+impl Model {
+    pub fn node(&mut self, key: Key, object: Option<Node>) {
+        let prices = &mut self.prices;
+        let mut has_changed = prices.devices.catalog.set_node(&key.name, object.as_ref().map(|it| &it.metadata));
+        if let Some(labels) = object.as_ref().map(ResourceExt::labels) {
+            let is_tolerant = labels.keys().any(|key| TOLERANT_CLOUDS.iter().any(|it| key.starts_with(it)));
+            has_changed |= is_tolerant && !std::mem::replace(&mut prices.tolerates_limits, true);
+            has_changed |=
+                digest::shared_tpu_slice(labels).is_some_and(|(all, own)| prices.tpu_slices.insert(all, own).is_none());
+        }
+        self.reprice(has_changed, None, false);
+        if self.decides {
+            self.machines.set_node(&key.name, object.as_ref());
+        }
+    }
+
+    pub fn slice(&mut self, key: Key, object: Option<ResourceSlice>) {
+        if self.decides && self.machines.set_slice(&key.name, object.as_ref()) {
+            let old = std::mem::replace(&mut self.prices.devices.remote_drivers, self.machines.remote_drivers());
+            self.reprice(old != self.prices.devices.remote_drivers, None, true);
+        }
+        let has_changed = self.prices.devices.catalog.set_slice(key.name, object) && self.prices.devices.asks_for_all();
+        self.reprice(has_changed, None, true);
+    }
+
+    pub fn claim(&mut self, key: Key, object: Option<ResourceClaim>) {
+        if self.decides {
+            let allocation = object.as_ref().and_then(allocation);
+            self.stale.nodes.extend(allocation.iter().filter_map(|it| it.node.as_deref()).map(Into::into));
+            self.stale.nodes.extend(self.planner.node_of_claim(&key).map(Into::into));
+            self.planner.apply(Event::Claim(key.clone(), allocation));
+        }
+        // One that was made for a pod is no other's to use, and these are nearly all the claims there are.
+        let spec = object.filter(|it| !is_for_one_pod(it)).and_then(|it| it.spec);
+        let has_changed = self.prices.devices.set_claim(key.clone(), spec.as_ref());
+        self.reprice(has_changed, Some(key.namespace), true);
+    }
+
+    pub fn pod(&mut self, key: Key, object: Option<Pod>) {
+        let occupant = object.as_ref().and_then(steering::occupant);
+        self.stale
+            .nodes
+            .extend(occupant.iter().map(|it| &*it.node).chain(self.planner.node_of_pod(&key)).map(Into::into));
+        self.planner.apply(Event::Pod(key.clone(), occupant));
+        let (old, new) = (self.gangs_of_pods.remove(&key), object.as_ref().and_then(steering::gang_of));
+        if let Some(old) = old.filter(|old| Some(old) != new.as_ref()) {
+            self.flocks.entry(old.clone()).or_default().set(key.name.clone(), None);
+            self.stale.gangs.insert(old);
+            self.write(Kind::Pod, key.clone(), None);
+        }
+        if let Some((gang, pod)) = new.zip(object) {
+            self.flocks.entry(gang.clone()).or_default().set(key.name.clone(), Guest::new(&pod));
+            self.gangs_of_pods.insert(key.clone(), gang.clone());
+            self.stale.gangs.insert(gang);
+            self.write(Kind::Pod, key, None);
+        }
+    }
+
+    pub fn volume_claim(&mut self, key: Key, object: Option<PersistentVolumeClaim>) {
+        if self.prices.volumes.set_claim(key.clone(), object) {
+            self.stale.volumes.insert(Some(key.namespace));
+        }
+    }
+
+    pub fn volume(&mut self, key: Key, object: Option<PersistentVolume>) {
+        let namespace = object.as_ref().and_then(|it| it.spec.as_ref()?.claim_ref.as_ref()?.namespace.clone());
+        if self.prices.volumes.set_volume(key.name, object) {
+            self.stale.volumes.insert(namespace);
+        }
+    }
+
+    pub fn topology(&mut self, key: Key, object: Option<Topology>) {
+        let levels = object.as_ref().map(|it| it.spec.levels.iter().map(|it| it.node_label.clone()).collect());
+        self.planner.apply(Event::Topology(key.name.clone(), levels));
+        self.guard(Kind::Topology, key, object.map(|it| it.metadata));
+    }
+
+    pub fn autoscaler_status(&mut self, key: Key, object: Option<PartialObjectMeta<ConfigMap>>) {
+        self.autoscaler(key, object.is_some());
+    }
+
+    pub fn karpenter(&mut self, key: Key, object: Option<PartialObjectMeta<CustomResourceDefinition>>) {
+        self.autoscaler(key, object.is_some());
+    }
+
+    fn autoscaler(&mut self, sign: Key, exists: bool) {
+        _ = if exists { self.autoscalers.insert(sign) } else { self.autoscalers.remove(&sign) };
+        self.planner.apply(Event::Autoscaled(!self.autoscalers.is_empty()));
+    }
+
+    pub(super) fn tell_of_nodes(&mut self, now: Time) {
+        for (name, node) in self.machines.take_changes(now) {
+            self.stale.nodes.insert(name.clone());
+            self.planner.apply(Event::Node(name, node));
+        }
+    }
+}
+
+fn allocation(claim: &ResourceClaim) -> Option<Allocation> {
+    let allocation = claim.status.as_ref()?.allocation.as_ref()?;
+    let terms = allocation.node_selector.iter().flat_map(|it| &it.node_selector_terms);
+    let node = terms.flat_map(|it| &it.match_fields).flatten().find_map(|it| it.values.as_ref()?.first());
+    let results = allocation.devices.iter().flat_map(|it| &it.results).flatten().filter(|it| takes(it));
+    let devices = results.map(|it| {
+        let consumed = it.consumed_capacity.iter().flatten().map(|(name, it)| (name.clone(), digest::amount(it)));
+        (digest::device_id(&it.driver, &it.pool, node.map_or("", |it| it), &it.device), consumed.collect())
+    });
+    Some(Allocation {
+        node: node.map(|it| it.as_str().into()),
+        is_for_one_pod: is_for_one_pod(claim),
+        devices: devices.collect(),
+    })
+}

@@ -1,0 +1,207 @@
+//! One Workload and its pods, with the API server played by merge patches.
+
+use berth_api::names::{SEAT_ANNOTATION, TOPOLOGY_GATE, TPU_HOSTS_ANNOTATION, TPU_ID_ANNOTATION};
+use berth_planner::HOSTNAME;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::queueing::{steering::Move, writer::Change};
+
+const GPU: &str = "nvidia.com/gpu";
+const TPU: &str = "google.com/tpu";
+
+struct World {
+    model: Model,
+    workload: Value,
+    seconds: u64,
+    /// The last that each pod was given.
+    moves: BTreeMap<String, Move>,
+}
+
+fn object<T: DeserializeOwned>(mut base: Value, patch: &Value) -> Option<T> {
+    json_patch::merge(&mut base, patch);
+    Some(serde_json::from_value(base).unwrap())
+}
+
+fn key(name: &str) -> Key {
+    Key::new("team", name)
+}
+
+fn set(name: &str, count: u32, resource: &str, spec: Value) -> Value {
+    let containers = json!([{ "name": "c", "resources": { "limits": { resource: "4" } } }]);
+    let spec = object::<Value>(json!({ "containers": containers }), &spec);
+    json!({ "name": name, "count": count, "template": { "spec": spec } })
+}
+
+impl World {
+    /// Each node has room for two pods with GPUs, or one with TPUs. Its host name is its name in capitals.
+    fn new(nodes: &[(&str, Value)], flavor: Value, sets: Value) -> Self {
+        let (mut model, none) = (Model::new(Config::default().into(), true), json!({}));
+        let quotas = [GPU, TPU].map(|it| json!({ "name": it, "nominalQuota": "99" }));
+        let groups = json!([{ "coveredResources": [GPU, TPU], "flavors": [{ "name": "f", "resources": quotas }] }]);
+        let of = |spec| json!({ "metadata": {}, "spec": spec });
+        model.namespace(Key::new("", "team"), object(json!({}), &none));
+        model.flavor(Key::new("", "f"), object(of(json!({})), &flavor));
+        model.cluster_queue(
+            Key::new("", "cq"),
+            object(of(json!({ "namespaceSelector": {}, "resourceGroups": groups })), &none),
+        );
+        model.local_queue(key("lq"), object(of(json!({ "clusterQueue": "cq" })), &none));
+        let owner = json!({ "apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "name": "train", "uid": "u" });
+        let metadata = json!({ "namespace": "team", "name": "w", "resourceVersion": "1", "ownerReferences": [owner] });
+        let workload = json!({ "metadata": metadata, "spec": { "queueName": "lq", "podSets": sets } });
+        model.workload(key("w"), object(workload.clone(), &none));
+        let mut world = Self { model, workload, seconds: 1000, moves: BTreeMap::new() };
+        nodes.iter().for_each(|(name, labels)| world.node(name, &json!({ "metadata": { "labels": labels } })));
+        world.wait(0);
+        world
+    }
+
+    fn node(&mut self, name: &str, patch: &Value) {
+        let (room, ready) =
+            (json!({ GPU: "8", TPU: "4", "pods": "9" }), json!([{ "type": "Ready", "status": "True" }]));
+        let status = json!({ "allocatable": room, "conditions": ready, "addresses": [{ "type": "InternalIP", "address": format!("ip-{name}") }] });
+        let node = json!({ "metadata": { "labels": { HOSTNAME: name.to_uppercase() } }, "status": status });
+        self.model.node(Key::new("", name), object(node, patch));
+    }
+
+    /// Gated, unless the patch says otherwise.
+    fn pod(&mut self, name: &str, set: &str, patch: &Value) {
+        let owner = json!({ "apiVersion": "v1", "kind": "Owner", "name": "o", "uid": "o", "controller": true });
+        let metadata = json!({
+            "namespace": "team", "name": name, "uid": name, "ownerReferences": [owner],
+            "labels": { "kueue.x-k8s.io/podset": set }, "annotations": { "kueue.x-k8s.io/workload": "w" },
+        });
+        let pod = json!({ "metadata": metadata, "spec": { "containers": [], "schedulingGates": [{ "name": TOPOLOGY_GATE }] } });
+        self.moves.remove(name);
+        self.model.pod(key(name), object(pod, patch));
+    }
+
+    /// Second by second.
+    fn wait(&mut self, seconds: u64) {
+        for second in (0..=seconds).flat_map(|it| [it; 3]) {
+            for (target, write) in self.model.decide(Time::from_secs(self.seconds + second)).writes {
+                match (target.kind, write.map(|it| it.change)) {
+                    (Kind::Pod, Some(Change::Steer(step))) => _ = self.moves.insert(target.key.name, step),
+                    (Kind::Workload, Some(Change::Apply(status) | Change::Status(status))) => {
+                        let version = format!("{}+", self.workload["metadata"]["resourceVersion"].as_str().unwrap());
+                        json_patch::merge(
+                            &mut self.workload,
+                            &json!({ "metadata": { "resourceVersion": version }, "status": status }),
+                        );
+                        self.model.workload(key("w"), object(self.workload.clone(), &json!({})));
+                    }
+                    _ => {}
+                }
+            }
+        }
+        self.seconds += seconds;
+    }
+
+    fn told(&self, pod: &str, key: &str) -> &str {
+        let Some(Move::Send { node_selector, annotations, .. }) = self.moves.get(pod) else { return "" };
+        node_selector.get(key).or(annotations.get(key)).map_or("", |it| it)
+    }
+
+    fn eviction(&self) -> &str {
+        self.workload["status"]["schedulingStats"]["evictions"][0]["reason"].as_str().unwrap_or_default()
+    }
+}
+
+fn bound(seat: &str) -> Value {
+    let node = seat.split(' ').nth(1);
+    json!({ "metadata": { "annotations": { SEAT_ANNOTATION: seat } }, "spec": { "schedulingGates": null, "nodeName": node } })
+}
+
+fn refused(seat: &str) -> Value {
+    let conditions = json!([{ "type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no" }]);
+    object(bound(seat), &json!({ "spec": { "nodeName": null }, "status": { "conditions": conditions } })).unwrap()
+}
+
+fn plain(names: &[&'static str]) -> Vec<(&'static str, Value)> {
+    names.iter().map(|it| (*it, json!({}))).collect()
+}
+
+#[test]
+fn pods_keep_apart_by_a_label_of_their_operator_and_one_whose_node_is_deleted_gets_another() {
+    let term = json!({ "topologyKey": HOSTNAME, "labelSelector": { "matchLabels": { "training.kubeflow.org/job-name": "train" } } });
+    let apart =
+        json!({ "affinity": { "podAntiAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": [term] } } });
+    let mut world = World::new(&plain(&["a", "b", "c"]), json!({}), json!([set("main", 2, GPU, apart)]));
+    ["p", "q"].into_iter().for_each(|pod| world.pod(pod, "main", &json!({})));
+    world.wait(0);
+    assert_eq!(["p", "q"].map(|pod| world.told(pod, HOSTNAME)), ["A", "B"]);
+    world.model.node(Key::new("", "a"), None);
+    world.wait(3);
+    assert_eq!((["p", "q"].map(|pod| world.told(pod, SEAT_ANNOTATION)), world.eviction()), (["0 c", "1 b"], ""));
+}
+
+#[test]
+fn a_refused_pod_is_moved_and_a_refusal_long_after_starts_anew() {
+    let mut world = World::new(&plain(&["a", "b", "c"]), json!({}), json!([set("main", 2, GPU, json!({}))]));
+    world.pod("p", "main", &refused("0 a"));
+    world.wait(13);
+    assert_eq!(world.moves["p"], Move::Withdraw);
+    world.pod("p", "main", &bound("0 b"));
+    world.wait(100);
+    world.pod("q", "main", &refused("1 a"));
+    world.wait(13);
+    assert_eq!(world.eviction(), "");
+    world.pod("q", "main", &refused("1 b"));
+    world.wait(14);
+    assert_eq!(world.eviction(), "PodsUnschedulable");
+}
+
+#[test]
+fn a_plain_pod_waits_for_its_node_unless_it_is_of_a_group() {
+    for (count, eviction) in [(1, ""), (2, "NodeFailures")] {
+        let mut world = World::new(&plain(&["a"]), json!({}), json!([set("main", count, GPU, json!({}))]));
+        world.node("a", &json!({ "spec": { "unschedulable": true } }));
+        world.pod("p", "main", &json!({ "metadata": { "ownerReferences": null } }));
+        world.wait(60);
+        assert_eq!((world.eviction(), world.moves.len()), (eviction, 0));
+    }
+}
+
+#[test]
+fn a_pod_goes_where_its_own_volume_is() {
+    let mut world = World::new(&plain(&["a", "b", "c"]), json!({}), json!([set("main", 3, GPU, json!({}))]));
+    for (pod, node) in [("p", "B"), ("q", "A"), ("r", "C")] {
+        let terms = json!([{ "matchExpressions": [{ "key": HOSTNAME, "operator": "In", "values": [node] }] }]);
+        let affinity = json!({ "spec": { "nodeAffinity": { "required": { "nodeSelectorTerms": terms } } } });
+        world.model.volume(Key::new("", pod), object(affinity, &json!({})));
+        world.model.volume_claim(key(pod), object(json!({ "spec": { "volumeName": pod } }), &json!({})));
+        world.pod(
+            pod,
+            "main",
+            &json!({ "spec": { "volumes": [{ "name": "v", "persistentVolumeClaim": { "claimName": pod } }] } }),
+        );
+    }
+    world.wait(1);
+    assert_eq!(["p", "q", "r"].map(|pod| world.told(pod, HOSTNAME)), ["B", "A", "C"]);
+}
+
+#[test]
+fn a_job_in_stages_is_not_evicted_from_the_nodes_that_came_for_it() {
+    for (pod, eviction) in [(bound("0 new"), ""), (refused("0 new"), "NodesTimeout")] {
+        let flavor = json!({ "metadata": { "annotations": { "berth.dev/capacity": "elastic", "berth.dev/wait-for-nodes": "9s" } } });
+        let mut world = World::new(&plain(&["a"]), flavor, json!([set("main", 3, GPU, json!({}))]));
+        world.pod("p", "main", &pod);
+        world.wait(10);
+        assert_eq!(world.eviction(), eviction);
+    }
+}
+
+#[test]
+fn a_leader_and_its_worker_have_one_tpu_slice_and_are_numbered_together() {
+    let of = |pool| json!({ "tpu.google.com/topology": "2x4", "tpu.google.com/chip-count": "4", "cloud.google.com/gke-nodepool": pool });
+    let sets = json!([set("leader", 1, TPU, json!({})), set("worker", 1, TPU, json!({}))]);
+    let mut world = World::new(&[("a", of("half")), ("b", of("whole")), ("c", of("whole"))], json!({}), sets);
+    ["leader", "worker"]
+        .into_iter()
+        .for_each(|it| world.pod(it, it, &json!({ "metadata": { "annotations": { TPU_ID_ANNOTATION: "0" } } })));
+    world.wait(0);
+    let told = |pod| [TPU_ID_ANNOTATION, TPU_HOSTS_ANNOTATION].map(|key| world.told(pod, key));
+    assert_eq!([told("leader"), told("worker")], [["0", "ip-b,ip-c"], ["1", "ip-b,ip-c"]]);
+}

@@ -1,0 +1,141 @@
+//! What is kept of a pod: the room that it takes, and for one of a workload, how far it has come.
+
+use berth_api::{
+    kueue::Ranks,
+    names::{
+        POD_SET_LABEL, RAILS_ANNOTATION, SEAT_ANNOTATION, SLICE_NAME_ANNOTATION, TOPOLOGY_GATE, TPU_ID_ANNOTATION,
+        WORKLOAD_ANNOTATION,
+    },
+};
+use berth_layout::is_accelerator;
+use berth_planner::{self as planner, Amount, Key, Labels, Member, Time};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+
+use crate::digest;
+
+const OFFSET_ANNOTATION: &str = "kueue.x-k8s.io/pod-index-offset";
+
+pub struct Guest {
+    pub uid: String,
+    pub set: String,
+    pub state: State,
+    pub labels: Labels,
+    pub node_selector: Labels,
+    /// The index of its set's first pod.
+    offset: usize,
+    /// Whether something would make another if it were deleted.
+    pub is_replaceable: bool,
+    pub volumes: Vec<Key>,
+    /// For a pod with TPUs: its host name and subdomain, if it has those.
+    pub tpu: Option<Option<(String, String)>>,
+    /// The seat that a write on its way gives it.
+    pub offered: Option<usize>,
+    /// Since when it has been refused by the scheduler, or has had a card that has failed.
+    pub troubled: Option<Time>,
+}
+
+#[derive(PartialEq)]
+pub enum State {
+    /// Behind another's gate.
+    Held,
+    Gated,
+    Steered {
+        seat: Option<(usize, String)>,
+        rails: Vec<u32>,
+        refusal: Option<String>,
+    },
+    Bound,
+}
+
+/// The name by which it knows its workload.
+pub fn gang_of(pod: &Pod) -> Option<Key> {
+    let name = [SLICE_NAME_ANNOTATION, WORKLOAD_ANNOTATION].iter().find_map(|it| pod.annotations().get(*it))?;
+    Some(Key::new(pod.namespace()?, name))
+}
+
+/// Its number in its set, and the node that it has been sent to.
+fn seat(pod: &Pod) -> Option<(usize, String)> {
+    let (index, node) = pod.annotations().get(SEAT_ANNOTATION)?.split_once(' ')?;
+    Some((index.parse().ok()?, node.into()))
+}
+
+/// `None` for one that has no node.
+pub fn occupant(pod: &Pod) -> Option<planner::Pod> {
+    let (spec, status, namespace) = (pod.spec.as_ref()?, pod.status.as_ref(), pod.namespace()?);
+    let bound = spec.node_name.clone().filter(|it| !it.is_empty());
+    let mut requests = digest::requests_of(spec).unwrap_or_default();
+    requests.insert("pods".into(), Amount::units(1));
+    // Its claim shows what DRA gave it for its limits.
+    let for_limits = status.and_then(|it| it.extended_resource_claim_status.as_ref());
+    requests.retain(|resource, _| for_limits.is_none() || !is_accelerator(resource));
+    let made = status.iter().flat_map(|it| &it.resource_claim_statuses).flatten().map(|it| &it.resource_claim_name);
+    let names = spec.resource_claims.iter().flatten().map(|it| &it.resource_claim_name).chain(made).flatten();
+    let member = gang_of(pod).zip(pod.labels().get(POD_SET_LABEL));
+    Some(planner::Pod {
+        is_bound: bound.is_some(),
+        node: bound.or_else(|| Some(seat(pod)?.1))?,
+        is_leaving: pod.metadata.deletion_timestamp.is_some(),
+        requests,
+        ports: digest::ports(spec),
+        company: digest::company(&namespace, pod.labels().clone(), spec).into(),
+        claims: names.chain(for_limits.map(|it| &it.resource_claim_name)).map(|it| Key::new(&namespace, it)).collect(),
+        member: member.map(|(gang, set)| Member { gang, pod_set: set.clone(), seat: seat(pod).map(|it| it.0) }),
+    })
+}
+
+impl Guest {
+    /// `None` for one on its way out.
+    pub fn new(pod: &Pod) -> Option<Self> {
+        let spec = pod.spec.as_ref().filter(|_| pod.metadata.deletion_timestamp.is_none())?;
+        let conditions = pod.status.iter().flat_map(|it| &it.conditions).flatten();
+        let refusal = conditions
+            .into_iter()
+            .find(|it| it.type_ == "PodScheduled" && it.reason.as_deref() == Some("Unschedulable"));
+        let rails = pod
+            .annotations()
+            .get(RAILS_ANNOTATION)
+            .into_iter()
+            .flat_map(|it| it.split(','))
+            .filter_map(|it| it.parse().ok());
+        // The scheduler says nothing of such a pod.
+        let made = pod.status.iter().flat_map(|it| &it.resource_claim_statuses).flatten().count();
+        let lacks_claims =
+            made < spec.resource_claims.iter().flatten().filter(|it| it.resource_claim_template_name.is_some()).count();
+        let state = match spec.scheduling_gates.as_deref().unwrap_or_default() {
+            _ if spec.node_name.as_ref().is_some_and(|it| !it.is_empty()) => State::Bound,
+            [] => State::Steered {
+                seat: seat(pod),
+                rails: rails.collect(),
+                refusal: refusal
+                    .map(|it| it.message.clone().unwrap_or_default())
+                    .or(lacks_claims.then(|| "its claims have not been made".into())),
+            },
+            [gate] if gate.name == TOPOLOGY_GATE => State::Gated,
+            _ => State::Held,
+        };
+        let is_waiting = state == State::Gated;
+        Some(Self {
+            uid: pod.uid()?,
+            set: pod.labels().get(POD_SET_LABEL).cloned().unwrap_or_default(),
+            labels: if is_waiting { pod.labels().clone() } else { Labels::new() },
+            node_selector: spec.node_selector.clone().unwrap_or_default(),
+            offset: pod.annotations().get(OFFSET_ANNOTATION).and_then(|it| it.parse().ok()).unwrap_or(0),
+            is_replaceable: pod.owner_references().iter().any(|it| it.controller == Some(true)),
+            volumes: digest::volume_claims(&pod.namespace()?, spec),
+            tpu: pod.annotations().get(TPU_ID_ANNOTATION).map(|_| spec.hostname.clone().zip(spec.subdomain.clone())),
+            offered: None,
+            troubled: None,
+            state,
+        })
+    }
+
+    /// Its number among the `pods` of its set, by the labels that its operator gave it. A leader may have the first index.
+    pub fn rank(&self, ranks: &Ranks, pods: usize, has_leader: bool) -> Option<usize> {
+        let number = |label: &Option<String>| self.labels.get(label.as_ref()?)?.parse::<usize>().ok();
+        let index = number(&ranks.pod_index_label)?.checked_sub(self.offset + usize::from(has_leader))?;
+        let Some(groups) = ranks.sub_group_count.filter(|it| *it > 0) else { return Some(index) };
+        let size = pods / groups as usize;
+        (index < size).then_some(number(&ranks.sub_group_index_label)?.checked_mul(size)?.checked_add(index)?)
+    }
+}

@@ -1,0 +1,187 @@
+//! What is done to a pod to lead it to its seat.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use berth_api::{
+    names::{self, MAX_OBJECT_NAME, RAIL, RAILS_ANNOTATION, TOPOLOGY_GATE},
+    report::refusal,
+};
+use berth_planner::{Key, Labels};
+use k8s_openapi::{
+    api::{
+        core::v1::Pod,
+        resource::v1::{CELDeviceSelector, DeviceSelector, ResourceClaim},
+    },
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
+};
+use serde_json::json;
+
+use crate::{clock, work_queue::Next};
+
+/// Without it, a Job does not count a pod that is deleted as one that failed.
+const TRACKING_FINALIZER: &str = "batch.kubernetes.io/job-tracking";
+/// For Kubernetes to make a pod's claims.
+const CLAIM_POLL: Duration = Duration::from_millis(200);
+const CLAIM_TIME: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Move {
+    /// Opens its gate. With rails, its claims are first narrowed to those.
+    Send { node_selector: Labels, annotations: Labels, rails: Vec<u32> },
+    /// Lets its claims take any rail again.
+    Widen,
+    /// Deletes it, for another to be made.
+    Withdraw,
+}
+
+pub async fn write(client: &Client, key: &Key, uid: &str, step: Move) -> Result<Next> {
+    let (pods, claims) =
+        (Api::namespaced(client.clone(), &key.namespace), Api::namespaced(client.clone(), &key.namespace));
+    match (Writing { pods, claims, name: &key.name, uid }).write(step).await {
+        // Its next version is on its way.
+        Err(error) if matches!(refusal(&*error), Some(404)) => Ok(Next::Done),
+        result => result,
+    }
+}
+
+struct Writing<'a> {
+    pods: Api<Pod>,
+    claims: Api<ResourceClaim>,
+    name: &'a str,
+    uid: &'a str,
+}
+
+impl Writing<'_> {
+    async fn write(&self, step: Move) -> Result<Next> {
+        match step {
+            Move::Send { node_selector, mut annotations, rails } => {
+                if !rails.is_empty() {
+                    let list = Vec::from_iter(rails.iter().map(u32::to_string)).join(",");
+                    if !self.narrow(&list).await.context("narrowing its claims")? {
+                        return Ok(Next::After(CLAIM_POLL));
+                    }
+                    annotations.insert(RAILS_ANNOTATION.into(), list);
+                }
+                let gates = json!([{ "name": TOPOLOGY_GATE, "$patch": "delete" }]);
+                let mut spec = json!({ "schedulingGates": gates });
+                node_selector.into_iter().for_each(|(key, value)| spec["nodeSelector"][key] = value.into());
+                self.patch(json!({ "metadata": { "annotations": annotations }, "spec": spec })).await?;
+            }
+            Move::Widen => {
+                // Kubernetes makes each again from its template. One that is being allocated has another version.
+                for claim in self.claims_of(&self.pods.get(self.name).await?).await?.into_iter().flatten() {
+                    let is_free =
+                        claim.1.finalizers().is_empty() && claim.1.annotations().contains_key(RAILS_ANNOTATION);
+                    if is_free {
+                        self.delete_claim(&claim.1).await?;
+                    }
+                }
+                self.patch(json!({ "metadata": { "annotations": { RAILS_ANNOTATION: null } } })).await?;
+            }
+            Move::Withdraw => {
+                self.patch(json!({ "metadata": { "$deleteFromPrimitiveList/finalizers": [TRACKING_FINALIZER] } }))
+                    .await?;
+                let preconditions = Some(Preconditions { uid: Some(self.uid.into()), resource_version: None });
+                self.pods.delete(self.name, &DeleteParams { preconditions, ..DeleteParams::default() }).await?;
+            }
+        }
+        Ok(Next::Done)
+    }
+
+    async fn patch(&self, mut patch: serde_json::Value) -> kube::Result<()> {
+        patch["metadata"]["uid"] = self.uid.into();
+        self.pods.patch_metadata(self.name, &PatchParams::default(), &Patch::Strategic(patch)).await.map(drop)
+    }
+
+    /// Those from templates, each with the pod's name for it. `None` until Kubernetes has made them all.
+    async fn claims_of(&self, pod: &Pod) -> kube::Result<Option<Vec<(String, ResourceClaim)>>> {
+        let (mut all, made) = (Vec::new(), pod.status.as_ref().and_then(|it| it.resource_claim_statuses.as_ref()));
+        for own in pod
+            .spec
+            .iter()
+            .flat_map(|it| &it.resource_claims)
+            .flatten()
+            .filter(|it| it.resource_claim_template_name.is_some())
+        {
+            let Some(name) = made
+                .into_iter()
+                .flatten()
+                .find(|it| it.name == own.name)
+                .and_then(|it| it.resource_claim_name.as_ref())
+            else {
+                return Ok(None);
+            };
+            let Some(claim) = self.claims.get_opt(name).await? else { return Ok(None) };
+            all.push((own.name.clone(), claim));
+        }
+        Ok(Some(all))
+    }
+
+    /// A claim cannot be changed, so each is replaced while the pod is still gated. Returns `false` if it is too early.
+    async fn narrow(&self, rails: &str) -> kube::Result<bool> {
+        let pod = self.pods.get(self.name).await?;
+        let is_gated = pod.spec.iter().flat_map(|it| &it.scheduling_gates).flatten().any(|it| it.name == TOPOLOGY_GATE);
+        if !is_gated || pod.uid().as_deref() != Some(self.uid) {
+            return Ok(true);
+        }
+        let Some(all) = self.claims_of(&pod).await? else {
+            return Ok(pod.metadata.creation_timestamp.iter().all(|it| clock::of(it) + CLAIM_TIME < clock::now()));
+        };
+        for (name, old) in
+            all.into_iter().filter(|it| it.1.annotations().get(RAILS_ANNOTATION).is_none_or(|it| it != rails))
+        {
+            let new = narrowed(&old, rails);
+            match self.claims.create(&PostParams::default(), &new).await {
+                // A ResourceQuota or a policy may forbid a second claim. The pod runs with the first.
+                Err(error) if matches!(refusal(&error), Some(400 | 403 | 422)) => continue,
+                Err(error) if refusal(&error) != Some(409) => return Err(error),
+                _ => {}
+            }
+            let status = json!({ "resourceClaimStatuses": [{ "name": name, "resourceClaimName": new.name_any() }] });
+            let patch = Patch::Strategic(json!({ "metadata": { "uid": self.uid }, "status": status }));
+            self.pods.patch_status(self.name, &PatchParams::default(), &patch).await?;
+            self.delete_claim(&old).await?;
+        }
+        Ok(true)
+    }
+
+    async fn delete_claim(&self, claim: &ResourceClaim) -> kube::Result<()> {
+        let preconditions = Some(Preconditions { uid: claim.uid(), resource_version: claim.resource_version() });
+        match self.claims.delete(&claim.name_any(), &DeleteParams { preconditions, ..DeleteParams::default() }).await {
+            Err(error) if !matches!(refusal(&error), Some(404 | 409)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn narrowed(old: &ResourceClaim, rails: &str) -> ResourceClaim {
+    let (domain, attribute) = RAIL.split_once('/').unwrap_or_default();
+    let start =
+        format!("!('{attribute}' in device.attributes['{domain}']) || device.attributes['{domain}'].{attribute} in");
+    let narrow = |selectors: &mut Option<Vec<DeviceSelector>>, mode: &Option<String>| {
+        let all = selectors.get_or_insert_default();
+        all.retain(|it| it.cel.iter().all(|it| !it.expression.starts_with(&start)));
+        let cel = Some(CELDeviceSelector { expression: format!("{start} [{rails}]") });
+        all.extend((mode.as_deref() != Some("All")).then_some(DeviceSelector { cel }));
+    };
+    let mut spec = old.spec.clone();
+    for request in spec.iter_mut().filter_map(|it| it.devices.as_mut()?.requests.as_mut()).flatten() {
+        request
+            .exactly
+            .iter_mut()
+            .filter(|it| it.admin_access != Some(true))
+            .for_each(|it| narrow(&mut it.selectors, &it.allocation_mode));
+        request.first_available.iter_mut().flatten().for_each(|it| narrow(&mut it.selectors, &it.allocation_mode));
+    }
+    let ObjectMeta { labels, annotations, owner_references, .. } = old.metadata.clone();
+    let name = names::shorten(&format!("{}-{}", old.name_any(), names::short_hash(rails, 3)), MAX_OBJECT_NAME);
+    let metadata = ObjectMeta { name: Some(name), labels, annotations, owner_references, ..ObjectMeta::default() };
+    let mut new = ResourceClaim { metadata, spec, status: None };
+    new.annotations_mut().insert(RAILS_ANNOTATION.into(), rails.into());
+    new
+}

@@ -1,0 +1,13 @@
+{{- if .Values.queue.enabled }}
+# That of every flavor which names none. It is a hook, because its CRD must exist first.
+apiVersion: kueue.x-k8s.io/v1beta2
+kind: Topology
+metadata:
+  name: berth
+  annotations: {helm.sh/hook: "post-install,post-upgrade"}
+spec:
+  levels:
+    {{- range .Values.queue.topologyLevels }}
+    - nodeLabel: {{ quote . }}
+    {{- end }}
+{{- end }}

@@ -1,0 +1,249 @@
+//! The planner and kube-scheduler get the same random nodes, devices and pods, and must agree on what fits.
+//!
+//! Each case has two hollow nodes to itself, so all run at once. `BERTH_SEEDS=FIRST..END` chooses the cases.
+
+use std::{collections::BTreeMap, env};
+
+use serde_json::{Value, json};
+
+use super::{Dice, roomy};
+use crate::rig::{
+    Cluster, Own, becomes, each,
+    manifests::{Pod, claim_template, kueue},
+    run, text, turn, until,
+};
+
+const DRIVER: &str = "dev.example.com";
+const ZONE: &str = "topology.kubernetes.io/zone";
+const HOSTNAME: &str = "kubernetes.io/hostname";
+
+struct Case {
+    name: String,
+    dice: Dice,
+    objects: Vec<Value>,
+    /// kube-scheduler 1.34.3 looks up a shared device by its place in the request, and not in the slice. So such a case has
+    /// one device in each slice and each request.
+    has_capacity: bool,
+}
+
+impl Case {
+    fn node(&mut self, index: u32) {
+        let (name, dice) = (format!("{}-{index}", self.name), &mut self.dice);
+        let zone = format!("{}-{}", self.name, dice.below(2));
+        let labels = json!({ "berth.dev/hollow": "true", "case": self.name, HOSTNAME: name, ZONE: zone, "size": dice.below(4).to_string() });
+        let taints = Vec::from_iter(
+            dice.one_in(6).then(|| json!({ "key": "t", "effect": dice.pick(&["NoSchedule", "PreferNoSchedule"]) })),
+        );
+        let room =
+            json!({ "cpu": 4 + dice.below(8), "pods": dice.pick(&[2, 9, 9, 9]), "example.com/gpu": dice.below(3) });
+        let status =
+            json!({ "capacity": room, "allocatable": room, "conditions": [{ "type": "Ready", "status": "True" }] });
+        let spec = json!({ "taints": taints, "unschedulable": dice.one_in(12) });
+        self.objects.push(json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": name, "labels": labels }, "spec": spec, "status": status }));
+
+        let has_counters = !self.has_capacity && dice.one_in(2);
+        let devices = Vec::from_iter((0..2 + dice.below(5)).map(|index| {
+            let attributes = json!({ "model": { "string": dice.pick(&["a", "a", "b"]) }, "numa": { "int": dice.below(2) }, "uuid": { "string": format!("{name}-{index}") } });
+            let mut device = json!({ "name": format!("d{index}"), "attributes": attributes, "capacity": { "memory": { "value": dice.pick(&["8Gi", "16Gi"]) } } });
+            // kube-scheduler 1.34.3 charges the counters for a tainted device that it passes over.
+            if dice.one_in(8) && !has_counters {
+                device["taints"] = json!([{ "key": "worn", "effect": "NoSchedule" }]);
+            }
+            if self.has_capacity && dice.one_in(2) {
+                device["allowMultipleAllocations"] = true.into();
+                let ranged = json!({ "default": "2Gi", "validRange": { "min": "2Gi", "step": "2Gi", "max": "6Gi" } });
+                device["capacity"]["memory"]["requestPolicy"] = dice.pick(&[Value::Null, ranged, json!({ "default": "4Gi", "validValues": ["4Gi", "8Gi"] })]);
+            } else if has_counters {
+                device["consumesCounters"] = json!([{ "counterSet": "card", "counters": { "cores": { "value": (1 + dice.below(3)).to_string() } } }]);
+            }
+            device
+        }));
+        let slices = devices.chunks(if self.has_capacity { 1 } else { devices.len() });
+        let pool = json!({ "name": name, "generation": 1, "resourceSliceCount": slices.len() });
+        for (index, devices) in slices.enumerate() {
+            let mut spec = json!({ "driver": DRIVER, "nodeName": name, "pool": pool, "devices": devices });
+            if has_counters {
+                spec["sharedCounters"] = json!([{ "name": "card", "counters": { "cores": { "value": "5" } } }]);
+            }
+            let metadata = json!({ "name": format!("{name}-{index}") });
+            self.objects.push(json!({ "apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": metadata, "spec": spec }));
+        }
+    }
+
+    fn request(&mut self) -> Value {
+        let (dice, mut request) = (&mut self.dice, json!({ "deviceClassName": DRIVER }));
+        let attributes = format!("device.attributes['{DRIVER}']");
+        let tests = [
+            format!("{attributes}.model == 'a'"),
+            format!("{attributes}.numa > 0 || {attributes}.uuid.endsWith('-0')"),
+            format!("device.capacity['{DRIVER}'].memory.compareTo(quantity('10Gi')) >= 0"),
+        ];
+        request["selectors"] =
+            dice.one_in(2).then(|| json!({ "cel": { "expression": dice.pick(&tests) } })).into_iter().collect();
+        if self.has_capacity {
+            request["count"] = 1.into();
+        } else if dice.one_in(6) {
+            request["allocationMode"] = "All".into();
+        } else {
+            request["count"] = dice.pick(&[1, 1, 1, 2, 3]).into();
+        }
+        if self.has_capacity && dice.one_in(2) {
+            request["capacity"]["requests"]["memory"] = dice.pick(&["1Gi", "5Gi", "7Gi", "12Gi"]).into();
+        }
+        request["tolerations"] =
+            dice.one_in(3).then(|| json!({ "key": "worn", "operator": "Exists" })).into_iter().collect();
+        request
+    }
+
+    fn claim(&mut self, name: &str) {
+        let requests = Value::from_iter((0..=self.dice.below(2)).map(|index| {
+            if !self.dice.one_in(3) {
+                return json!({ "name": format!("r{index}"), "exactly": self.request() });
+            }
+            let [mut first, mut second] = [self.request(), self.request()];
+            (first["name"], second["name"]) = ("first".into(), "second".into());
+            json!({ "name": format!("r{index}"), "firstAvailable": [first, second] })
+        }));
+        let constraints = match self.dice.below(8) {
+            0 => json!([{ "matchAttribute": format!("{DRIVER}/numa") }]),
+            1 => json!([{ "matchAttribute": format!("{DRIVER}/model"), "requests": ["r0"] }]),
+            _ => json!([]),
+        };
+        self.objects.push(claim_template(name, json!({ "requests": requests, "constraints": constraints })));
+    }
+
+    fn pod(&mut self, role: &str) -> Value {
+        let name = format!("{}-{role}", self.name);
+        let mut pod = Pod::new().with("nodeSelector", json!({ "case": self.name }));
+        if !self.dice.one_in(4) {
+            self.claim(&name);
+            pod = pod.claims(&[&name]);
+        }
+        let (dice, is_judged) = (&mut self.dice, role == "judged");
+        pod = pod.limit("cpu", 1 + dice.below(4)).limit("example.com/gpu", dice.pick(&[0, 0, 0, 1]));
+        pod = pod.container(
+            "ports",
+            dice.one_in(4).then(|| json!({ "containerPort": 80, "hostPort": 80 })).into_iter().collect(),
+        );
+        pod = pod
+            .with("tolerations", Value::from_iter(dice.one_in(2).then(|| json!({ "key": "t", "operator": "Exists" }))));
+        let selector = json!({ "matchLabels": { "app": format!("{}-{}", self.name, dice.below(2)) } });
+        let (key, required) = (dice.pick(&[ZONE, HOSTNAME]), "requiredDuringSchedulingIgnoredDuringExecution");
+        let term = json!([{ "labelSelector": selector, "topologyKey": key }]);
+        match dice.below(10) {
+            0 | 1 => pod.0["affinity"]["podAntiAffinity"][required] = term,
+            2 if is_judged => pod.0["affinity"]["podAffinity"][required] = term,
+            3 | 4 if is_judged => {
+                let spread = json!({ "labelSelector": selector, "topologyKey": key, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule" });
+                pod.0["topologySpreadConstraints"] = json!([spread]);
+            }
+            5 => {
+                let test =
+                    json!({ "key": "size", "operator": dice.pick(&["Gt", "Lt", "In", "NotIn"]), "values": ["1"] });
+                pod.0["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"] =
+                    json!([{ "matchExpressions": [test] }]);
+            }
+            6 if is_judged => {
+                let zone = json!({ "key": ZONE, "operator": "In", "values": [format!("{}-0", self.name)] });
+                let (size, modes) = (json!({ "storage": "1Gi" }), ["ReadWriteOnce"]);
+                let affinity = json!({ "required": { "nodeSelectorTerms": [{ "matchExpressions": [zone] }] } });
+                let volume = json!({ "capacity": size, "accessModes": modes, "local": { "path": "/data" }, "nodeAffinity": affinity });
+                let claim = json!({ "resources": { "requests": size }, "accessModes": modes, "volumeName": name });
+                for (kind, spec) in [("PersistentVolume", volume), ("PersistentVolumeClaim", claim)] {
+                    self.objects
+                        .push(json!({ "apiVersion": "v1", "kind": kind, "metadata": { "name": name }, "spec": spec }));
+                }
+                pod.0["volumes"] = json!([{ "name": "data", "persistentVolumeClaim": { "claimName": name } }]);
+            }
+            _ => {}
+        }
+        let mut pod = pod.named(&name);
+        pod["metadata"]["labels"] = json!({ "app": format!("{}-{}", self.name, dice.below(2)), "role": role });
+        pod
+    }
+}
+
+fn create(cluster: &Cluster, objects: &[Value]) {
+    run(
+        &mut cluster.command("create --validate=false -f -"),
+        &json!({ "apiVersion": "v1", "kind": "List", "items": objects }).to_string(),
+    )
+    .unwrap();
+}
+
+/// Waits for each object to have the condition, and returns whether it is true and what it says.
+#[track_caller]
+fn verdicts(cluster: &Cluster, what: &str, kind: &str) -> BTreeMap<String, (bool, String)> {
+    let verdict = |object: &Value| {
+        let found = each(&object["status"]["conditions"]).find(|it| it["type"] == kind).cloned().unwrap_or_default();
+        (text(&object["metadata"]["name"]), found)
+    };
+    let all = || BTreeMap::from_iter(cluster.list(what).iter().map(verdict));
+    let is_early = |it: &Value| it.is_null() || text(&it["message"]).contains("could not find ResourceClaim");
+    until(|| Vec::from_iter(all().into_iter().filter(|it| is_early(&it.1))), Vec::is_empty);
+    let words = |it: &Value| text(&it["message"]).split(" preemption:").take(1).collect();
+    all().into_iter().map(|(name, it)| (name, (it["status"] == "True", words(&it)))).collect()
+}
+
+#[test]
+fn the_planner_and_the_scheduler_agree_on_what_fits() {
+    let _turn = turn();
+    let cluster = &Own::try_up("agreement", "--nodes cpu:1").unwrap();
+    cluster.hollow("--like cpu-1 --count 0");
+    cluster
+        .system()
+        .patch(
+            "daemonset/berth-agent",
+            &json!({ "spec": { "template": { "spec": { "nodeSelector": { "absent": "" } } } } }),
+        )
+        .unwrap();
+    let selectors = json!([{ "cel": { "expression": format!("device.driver == '{DRIVER}'") } }]);
+    let class = json!({ "apiVersion": "resource.k8s.io/v1", "kind": "DeviceClass", "metadata": { "name": DRIVER }, "spec": { "selectors": selectors } });
+    let [flavor, mut queue, local] = roomy();
+    let group = &mut queue["spec"]["resourceGroups"][0];
+    (group["coveredResources"][0], group["flavors"][0]["resources"][0]["name"]) =
+        ("example.com/gpu".into(), "example.com/gpu".into());
+    let (mut objects, mut others, mut judged) = (vec![class, flavor, queue, local], Vec::new(), Vec::new());
+    let seeds = env::var("BERTH_SEEDS").unwrap_or("0..150".into());
+    let [first, end] = <[&str; 2]>::from(seeds.split_once("..").unwrap()).map(|it| it.parse::<u64>().unwrap());
+    for seed in first..end {
+        let mut case = Case {
+            name: format!("c{seed}"),
+            dice: Dice(seed.wrapping_mul(0x9E37_79B9_7F4A_7C15)),
+            objects: Vec::new(),
+            has_capacity: seed % 2 == 0,
+        };
+        (0..2).for_each(|index| case.node(index));
+        others.extend(["first", "second"].map(|role| case.pod(role)));
+        judged.push(case.pod("judged"));
+        objects.extend(case.objects);
+    }
+    create(cluster, &objects);
+    becomes(|| cluster.kubectl("get nodes -o jsonpath={..taints[*].key}").contains("not-ready"), false);
+    becomes(|| cluster.kubectl("get pvc -o jsonpath={..status.phase}").contains("Pending"), false);
+    create(cluster, &others);
+    let refused =
+        Vec::from_iter(verdicts(cluster, "pods", "PodScheduled").into_iter().filter(|it| !it.1.0).map(|it| it.0));
+    cluster.kubectl(&format!("delete pods --wait=false --ignore-not-found none {}", refused.join(" ")));
+    becomes(|| cluster.list("pods").len(), others.len() - refused.len());
+
+    let workload = |pod: &Value| {
+        let template = json!({ "metadata": { "labels": pod["metadata"]["labels"] }, "spec": pod["spec"] });
+        let sets = json!([{ "name": "main", "template": template, "topologyRequest": { "unconstrained": true } }]);
+        kueue("Workload", &text(&pod["metadata"]["name"]), json!({ "queueName": "lq", "podSets": sets }))
+    };
+    create(cluster, &Vec::from_iter(judged.iter().map(workload)));
+    let ours = verdicts(cluster, "workloads", "QuotaReserved");
+    create(cluster, &judged);
+    let theirs = verdicts(cluster, "pods -l role=judged", "PodScheduled");
+    let differences = Vec::from_iter(ours.iter().zip(theirs.values()).filter(|((_, ours), theirs)| ours.0 != theirs.0));
+    for case in differences.iter().filter_map(|it| it.0.0.strip_suffix("judged")) {
+        let all = cluster.list("resourceslices,resourceclaims").into_iter();
+        for it in all.filter(|it| text(&it["metadata"]["name"]).starts_with(case)) {
+            eprintln!("{} {} {}", it["metadata"]["name"], it["spec"], it["status"]["allocation"]["devices"]);
+        }
+    }
+    assert!(differences.is_empty(), "{differences:#?}");
+    let fitting = ours.values().filter(|it| it.0).count();
+    assert!((ours.len() / 4..=ours.len() * 3 / 4).contains(&fitting), "{fitting} fit of {theirs:#?}");
+}

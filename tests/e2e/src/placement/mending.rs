@@ -1,0 +1,82 @@
+//! Gangs that lose their room. Each Job would fail with a single failed pod, so none of this spends a retry.
+
+use serde_json::json;
+
+use super::{NODES, RACK, Step, gang, running, with_gpus};
+use crate::rig::{Cluster, becomes, comes_to_say, text, until};
+
+pub const STEPS: [Step; 4] = [
+    ("race", a_pod_that_loses_a_race_is_placed_again),
+    ("unbindable", a_job_that_cannot_be_bound_backs_off_and_the_next_runs),
+    ("fault", a_pod_leaves_a_gpu_that_has_failed),
+    ("drain", a_drained_node_is_replaced_within_the_rack_or_the_gang_requeues),
+];
+
+fn evictions(cluster: &Cluster, job: &str) -> String {
+    cluster.workload(job)["status"]["schedulingStats"]["evictions"].to_string()
+}
+
+fn a_pod_that_loses_a_race_is_placed_again(cluster: &Cluster) {
+    let scheduler =
+        |signal| cluster.on_node("control", &format!("kill -{signal} $(cat /run/services/kube-scheduler.pid)"));
+    scheduler("STOP");
+    cluster.apply(&[gang("job", 2, with_gpus(8), None)]);
+    let sent = || {
+        Vec::from_iter(
+            cluster.list("pods").iter().map(|it| text(&it["spec"]["nodeSelector"]["kubernetes.io/hostname"])),
+        )
+    };
+    let nodes = until(sent, |all| all.len() == 2 && all.iter().all(|it| !it.is_empty()));
+    let class = json!({ "apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": { "name": "first" }, "value": 1 });
+    cluster.apply(&[class, with_gpus(1).on(&nodes[0]).with("priorityClassName", "first").named("squatter")]);
+    until(|| cluster.get("pod/squatter")["status"]["resourceClaimStatuses"].take(), |it| !it.is_null());
+    // The next scheduler starts from a list, and so takes the pods by priority.
+    scheduler("KILL");
+    cluster.await_running("squatter");
+    let now = running(cluster, "job", 2).1;
+    assert!(now[1] == nodes[1] && !nodes.contains(&now[0]), "{nodes:?}, then {now:?}");
+    assert_eq!(evictions(cluster, "job"), "null");
+}
+
+/// <https://github.com/NVIDIA/KAI-Scheduler/issues/2075>
+fn a_job_that_cannot_be_bound_backs_off_and_the_next_runs(cluster: &Cluster) {
+    let volumes = json!([{ "name": "data", "persistentVolumeClaim": { "claimName": "absent" } }]);
+    cluster
+        .apply(&[gang("stuck", 2, with_gpus(8).with("volumes", volumes), None), gang("next", 2, with_gpus(8), None)]);
+    running(cluster, "next", 2);
+    assert!(evictions(cluster, "stuck").contains("PodsUnschedulable"));
+    comes_to_say(|| cluster.events("stuck"), r#"persistentvolumeclaim "absent" not found"#);
+    assert!(cluster.get("job/stuck")["status"]["failed"].is_null());
+}
+
+fn a_pod_leaves_a_gpu_that_has_failed(cluster: &Cluster) {
+    cluster.apply(&[gang("job", 2, with_gpus(8), None)]);
+    let (pods, nodes) = running(cluster, "job", 2);
+    cluster.on_node(&nodes[0], "berth-machine fault ecc 2");
+    becomes(|| cluster.get(&format!("pod/{}", pods[0])).is_null(), true);
+    let (new_pods, new_nodes) = running(cluster, "job", 2);
+    assert!(new_pods[1] == pods[1] && !nodes.contains(&new_nodes[0]), "{nodes:?}, then {new_nodes:?}");
+    cluster.on_node(&nodes[0], "berth-machine fault clear");
+    cluster.replace_agent(&nodes[0]);
+}
+
+fn a_drained_node_is_replaced_within_the_rack_or_the_gang_requeues(cluster: &Cluster) {
+    cluster.kubectl(&format!("cordon {}", NODES[0]));
+    cluster.apply(&[gang("job", 2, with_gpus(4), Some(RACK))]);
+    let (pods, nodes) = running(cluster, "job", 2);
+    cluster.kubectl(&format!("uncordon {}", NODES[0]));
+    let drain = |node: &str, pod: &str| {
+        cluster.kubectl(&format!("cordon {node}"));
+        // Or the Job would count it, and back off.
+        cluster.patch(&format!("pod/{pod}"), &json!({ "metadata": { "finalizers": null } })).unwrap();
+        cluster.kubectl(&format!("delete pod/{pod}"));
+    };
+    let other = NODES[1..].iter().find(|it| **it != nodes[0]).unwrap();
+    drain(&nodes[0], &pods[0]);
+    let (moved, places) = running(cluster, "job", 2);
+    assert_eq!((&moved[1], &*places[0]), (&pods[1], *other));
+
+    drain(other, &moved[0]);
+    comes_to_say(|| evictions(cluster, "job"), "NodeFailures");
+    becomes(|| running(cluster, "job", 2).1, [NODES[0]; 2]);
+}
