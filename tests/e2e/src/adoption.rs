@@ -21,7 +21,8 @@ fn pods_that_another_program_served_keep_their_gpus() {
     let pod = || Pod::new().on(NODE_1);
     stage.meddle(NODE_1, "berth-machine gpus mig 7 3g.71gb@0 3g.71gb@4", "berth-machine gpus wipe");
     stage.label(NODE_1, "nvidia.com/device-plugin.config", "sliced");
-    becomes(|| stage.dra_gpus(NODE_1).len(), 7);
+    // Seven are offered on the way there too, while the first two can still be claimed.
+    becomes(|| (stage.allocatable(NODE_1, SHARED), stage.dra_gpus(NODE_1).len()), (6, 7));
     stage.apply(&[
         template("part", mig("3g.71gb")),
         pod().limit(SHARED, 1).named("replica"),

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use axum::{Json, Router, extract::State, routing::post};
 use berth_api::{
     kueue::{TOPOLOGY_ANNOTATIONS, TopologyRequest},
-    names::{GATED_BY_ANNOTATION, KUEUE_PREFIX, QUEUE_NAME_LABEL},
+    names::{GATED_BY_ANNOTATION, KUEUE_PREFIX, PLACEMENT_ANNOTATION, QUEUE_NAME_LABEL},
     report::describe,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -176,6 +176,10 @@ fn verdict(new: &Job, old: Option<&Job>) -> Result<Verdict, String> {
     }?;
     let templates = new.sets().iter().filter_map(|set| set.template.metadata.as_ref());
     verdict.warnings.extend(templates.chain([&new.metadata]).filter(|_| old.is_none()).flat_map(unhonoured));
+    let is_misplaced =
+        |key: &&&str| old.is_none() && new.kind.gates != Some(Gates::Own) && new.annotations().contains_key(**key);
+    let misplaced = TOPOLOGY_ANNOTATIONS.iter().filter(is_misplaced);
+    verdict.warnings.extend(misplaced.map(|key| format!("{key} does nothing here; move it to the pod template")));
     Ok(verdict)
 }
 
@@ -204,11 +208,11 @@ fn check(job: &Job) -> Result<(), String> {
 }
 
 fn check_topology(job: &Job) -> Result<(), String> {
+    if let Some(text) = job.annotations().get(PLACEMENT_ANNOTATION).filter(|it| *it != "none") {
+        return Err(format!("the annotation {PLACEMENT_ANNOTATION} is {text:.64?}; write none, or remove it"));
+    }
     if job.kind.gates == Some(Gates::Own) {
         return TopologyRequest::annotated(job.annotations()).map(drop);
-    }
-    if let Some(key) = TOPOLOGY_ANNOTATIONS.iter().find(|it| job.annotations().contains_key(**it)) {
-        return Err(format!("the annotation {key} does nothing here; move it to the pod template"));
     }
     let mut groups = std::collections::BTreeMap::new();
     for set in job.sets() {

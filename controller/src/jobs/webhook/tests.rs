@@ -107,3 +107,13 @@ fn a_deployments_template_keeps_a_priority_of_its_own() {
     let expected = json!({ labels::PRIORITY_LABEL: "high", QUEUE_NAME_LABEL: "a" });
     assert_eq!(stored["spec"]["template"]["metadata"]["labels"], expected);
 }
+
+#[test]
+fn a_topology_that_cannot_be_meant_is_refused() {
+    let job = |patch| judge("batch/job", &json!({ "parallelism": 2, "template": spec(pod(1)) }), &[patch]);
+    let annotated = |all| json!({ "metadata": { "annotations": all } });
+    let slices = |size| json!({ "kueue.x-k8s.io/podset-slice-required-topology": "rack", "kueue.x-k8s.io/podset-slice-size": size });
+    job(spec(json!({ "template": annotated(slices("2")) }))).unwrap();
+    assert_refused(job(spec(json!({ "template": annotated(slices("3")) }))), "at most its 2 pods");
+    assert_refused(job(annotated(json!({ PLACEMENT_ANNOTATION: "off" }))), "write none");
+}

@@ -73,12 +73,12 @@ impl Writing<'_> {
                 self.patch(json!({ "metadata": { "annotations": annotations }, "spec": spec })).await?;
             }
             Move::Widen => {
-                // Kubernetes makes each again from its template. One that is being allocated has another version.
-                for claim in self.claims_of(&self.pods.get(self.name).await?).await?.into_iter().flatten() {
-                    let is_free =
-                        claim.1.finalizers().is_empty() && claim.1.annotations().contains_key(RAILS_ANNOTATION);
-                    if is_free {
-                        self.delete_claim(&claim.1).await?;
+                // The scheduler may be at work, so the old claim goes first: one that it has begun to allocate has another
+                // version. Kubernetes would not make it again, as its cache still has the first that it made.
+                for (name, old) in self.claims_of(&self.pods.get(self.name).await?).await?.into_iter().flatten() {
+                    let is_free = old.finalizers().is_empty() && old.annotations().contains_key(RAILS_ANNOTATION);
+                    if is_free && self.delete_claim(&old).await? {
+                        self.give_claim(&name, &on_rails(&old, None)).await?;
                     }
                 }
                 self.patch(json!({ "metadata": { "annotations": { RAILS_ANNOTATION: null } } })).await?;
@@ -135,39 +135,45 @@ impl Writing<'_> {
         for (name, old) in
             all.into_iter().filter(|it| it.1.annotations().get(RAILS_ANNOTATION).is_none_or(|it| it != rails))
         {
-            let new = narrowed(&old, rails);
-            match self.claims.create(&PostParams::default(), &new).await {
-                // A ResourceQuota or a policy may forbid a second claim. The pod runs with the first.
-                Err(error) if matches!(refusal(&error), Some(400 | 403 | 422)) => continue,
-                Err(error) if refusal(&error) != Some(409) => return Err(error),
-                _ => {}
+            if self.give_claim(&name, &on_rails(&old, Some(rails))).await? {
+                self.delete_claim(&old).await?;
             }
-            let status = json!({ "resourceClaimStatuses": [{ "name": name, "resourceClaimName": new.name_any() }] });
-            let patch = Patch::Strategic(json!({ "metadata": { "uid": self.uid }, "status": status }));
-            self.pods.patch_status(self.name, &PatchParams::default(), &patch).await?;
-            self.delete_claim(&old).await?;
         }
         Ok(true)
     }
 
-    async fn delete_claim(&self, claim: &ResourceClaim) -> kube::Result<()> {
+    /// Returns `false` if a ResourceQuota or a policy forbids it. The pod then keeps the claim that it has.
+    async fn give_claim(&self, name: &str, claim: &ResourceClaim) -> kube::Result<bool> {
+        match self.claims.create(&PostParams::default(), claim).await {
+            Err(error) if matches!(refusal(&error), Some(400 | 403 | 422)) => return Ok(false),
+            Err(error) if refusal(&error) != Some(409) => return Err(error),
+            _ => {}
+        }
+        let status = json!({ "resourceClaimStatuses": [{ "name": name, "resourceClaimName": claim.name_any() }] });
+        let patch = Patch::Strategic(json!({ "metadata": { "uid": self.uid }, "status": status }));
+        self.pods.patch_status(self.name, &PatchParams::default(), &patch).await.map(|_| true)
+    }
+
+    /// Returns whether it was still as it had been read.
+    async fn delete_claim(&self, claim: &ResourceClaim) -> kube::Result<bool> {
         let preconditions = Some(Preconditions { uid: claim.uid(), resource_version: claim.resource_version() });
         match self.claims.delete(&claim.name_any(), &DeleteParams { preconditions, ..DeleteParams::default() }).await {
             Err(error) if !matches!(refusal(&error), Some(404 | 409)) => Err(error),
-            _ => Ok(()),
+            result => Ok(result.is_ok()),
         }
     }
 }
 
-fn narrowed(old: &ResourceClaim, rails: &str) -> ResourceClaim {
+/// A copy that takes only these rails, or any.
+fn on_rails(old: &ResourceClaim, rails: Option<&str>) -> ResourceClaim {
     let (domain, attribute) = RAIL.split_once('/').unwrap_or_default();
     let start =
         format!("!('{attribute}' in device.attributes['{domain}']) || device.attributes['{domain}'].{attribute} in");
     let narrow = |selectors: &mut Option<Vec<DeviceSelector>>, mode: &Option<String>| {
         let all = selectors.get_or_insert_default();
         all.retain(|it| it.cel.iter().all(|it| !it.expression.starts_with(&start)));
-        let cel = Some(CELDeviceSelector { expression: format!("{start} [{rails}]") });
-        all.extend((mode.as_deref() != Some("All")).then_some(DeviceSelector { cel }));
+        let cel = rails.map(|rails| CELDeviceSelector { expression: format!("{start} [{rails}]") });
+        all.extend((cel.is_some() && mode.as_deref() != Some("All")).then_some(DeviceSelector { cel }));
     };
     let mut spec = old.spec.clone();
     for request in spec.iter_mut().filter_map(|it| it.devices.as_mut()?.requests.as_mut()).flatten() {
@@ -179,9 +185,13 @@ fn narrowed(old: &ResourceClaim, rails: &str) -> ResourceClaim {
         request.first_available.iter_mut().flatten().for_each(|it| narrow(&mut it.selectors, &it.allocation_mode));
     }
     let ObjectMeta { labels, annotations, owner_references, .. } = old.metadata.clone();
-    let name = names::shorten(&format!("{}-{}", old.name_any(), names::short_hash(rails, 3)), MAX_OBJECT_NAME);
+    let name = names::shorten(
+        &format!("{}-{}", old.name_any(), names::short_hash(rails.unwrap_or_default(), 3)),
+        MAX_OBJECT_NAME,
+    );
     let metadata = ObjectMeta { name: Some(name), labels, annotations, owner_references, ..ObjectMeta::default() };
     let mut new = ResourceClaim { metadata, spec, status: None };
-    new.annotations_mut().insert(RAILS_ANNOTATION.into(), rails.into());
+    new.annotations_mut().remove(RAILS_ANNOTATION);
+    new.annotations_mut().extend(rails.map(|it| (RAILS_ANNOTATION.into(), it.into())));
     new
 }

@@ -1,12 +1,13 @@
 //! Gangs that lose their room. Each Job would fail with a single failed pod, so none of this spends a retry.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{NODES, RACK, Step, gang, running, with_gpus};
 use crate::rig::{Cluster, becomes, comes_to_say, text, until};
 
-pub const STEPS: [Step; 4] = [
+pub const STEPS: [Step; 5] = [
     ("race", a_pod_that_loses_a_race_is_placed_again),
+    ("widen", a_pod_that_loses_its_rails_takes_others_on_its_node),
     ("unbindable", a_job_that_cannot_be_bound_backs_off_and_the_next_runs),
     ("fault", a_pod_leaves_a_gpu_that_has_failed),
     ("drain", a_drained_node_is_replaced_within_the_rack_or_the_gang_requeues),
@@ -16,26 +17,36 @@ fn evictions(cluster: &Cluster, job: &str) -> String {
     cluster.workload(job)["status"]["schedulingStats"]["evictions"].to_string()
 }
 
-fn a_pod_that_loses_a_race_is_placed_again(cluster: &Cluster) {
+/// A pod that no queue manages takes the first GPU of the job's first node, after the job's pods have been sent. Returns
+/// those pods and their nodes.
+fn lose_race(cluster: &Cluster, pods: u32, gpus: u32) -> (Vec<String>, Vec<String>) {
     let scheduler =
-        |signal| cluster.on_node("control", &format!("kill -{signal} $(cat /run/services/kube-scheduler.pid)"));
+        |signal| cluster.on_node("control", &format!("kill -{signal} $(</run/services/kube-scheduler.pid)"));
     scheduler("STOP");
-    cluster.apply(&[gang("job", 2, with_gpus(8), None)]);
-    let sent = || {
-        Vec::from_iter(
-            cluster.list("pods").iter().map(|it| text(&it["spec"]["nodeSelector"]["kubernetes.io/hostname"])),
-        )
-    };
-    let nodes = until(sent, |all| all.len() == 2 && all.iter().all(|it| !it.is_empty()));
+    cluster.apply(&[gang("job", pods, with_gpus(gpus), None)]);
+    let place =
+        |it: &Value| (text(&it["metadata"]["name"]), text(&it["spec"]["nodeSelector"]["kubernetes.io/hostname"]));
+    let sent = || Vec::from_iter(cluster.list("pods").iter().map(place).filter(|it| !it.1.is_empty()));
+    let (pods, nodes): (_, Vec<_>) = until(sent, |all| all.len() == pods as usize).into_iter().unzip();
     let class = json!({ "apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": { "name": "first" }, "value": 1 });
     cluster.apply(&[class, with_gpus(1).on(&nodes[0]).with("priorityClassName", "first").named("squatter")]);
     until(|| cluster.get("pod/squatter")["status"]["resourceClaimStatuses"].take(), |it| !it.is_null());
     // The next scheduler starts from a list, and so takes the pods by priority.
     scheduler("KILL");
     cluster.await_running("squatter");
-    let now = running(cluster, "job", 2).1;
+    (pods, nodes)
+}
+
+fn a_pod_that_loses_a_race_is_placed_again(cluster: &Cluster) {
+    let (nodes, now) = (lose_race(cluster, 2, 8).1, running(cluster, "job", 2).1);
     assert!(now[1] == nodes[1] && !nodes.contains(&now[0]), "{nodes:?}, then {now:?}");
     assert_eq!(evictions(cluster, "job"), "null");
+}
+
+fn a_pod_that_loses_its_rails_takes_others_on_its_node(cluster: &Cluster) {
+    let sent = lose_race(cluster, 1, 2);
+    assert_eq!(running(cluster, "job", 1), sent);
+    assert!(cluster.events(&sent.0[0]).contains("cannot allocate all claims"));
 }
 
 /// <https://github.com/NVIDIA/KAI-Scheduler/issues/2075>

@@ -103,7 +103,9 @@ fn stop(cluster: &Cluster, policy: &str) {
 #[test]
 fn every_kind_is_held_started_stopped_and_ended_and_an_uninstall_lets_go_of_all() {
     let _turn = turn();
-    let cluster = &Own::try_up("operators", "--nodes cpu:1 --stock --values tests/e2e/operators.yaml").unwrap();
+    let cluster = &Own::try_up("operators", "--nodes a3-ultra:1 --stock --values tests/e2e/operators.yaml").unwrap();
+    cluster.hollow("--like a3-ultra-1 --count 6");
+    cluster.kubectl(&format!("label nodes -l berth.dev/hollow {POOL}=elsewhere"));
     let [mut flavor, mut queue, _] = queues("cpu", 0);
     flavor["spec"]["nodeLabels"][POOL] = "elsewhere".into();
     let group = &mut queue["spec"]["resourceGroups"][0];
@@ -159,6 +161,7 @@ fn each_goes_through_its_life(cluster: &Cluster) {
     let more = json!({ "spec": { "pytorchReplicaSpecs": { "Worker": { "replicas": 9 } } } });
     assert_refused(cluster.patch("pytorchjob/pytorch", &more), "cannot grow while the job holds quota");
     a_child_is_not_queued_again(cluster);
+    a_pod_of_a_job_set_gets_the_seat_of_its_rank(cluster);
     a_job_set_that_does_not_recover_is_requeued(cluster, &cases[0]);
 
     let mut child = cluster.get("jobset/train")["spec"]["replicatedJobs"][0]["template"].take();
@@ -180,6 +183,21 @@ fn each_goes_through_its_life(cluster: &Cluster) {
     all_start();
     cases.iter().filter(|case| !case.statuses[2].is_null()).for_each(|case| say(cluster, case.what, &case.statuses[2]));
     becomes(|| load(cluster, "clusterqueue/cq"), "0 2 4");
+}
+
+fn a_pod_of_a_job_set_gets_the_seat_of_its_rank(cluster: &Cluster) {
+    let parent = cluster.get("jobset/train");
+    let mut pod = parent["spec"]["replicatedJobs"][1]["template"]["spec"]["template"].clone();
+    let owner = json!({ "apiVersion": parent["apiVersion"], "kind": "JobSet", "name": "train", "uid": parent["metadata"]["uid"], "controller": true });
+    (pod["apiVersion"], pod["kind"]) = ("v1".into(), "Pod".into());
+    let meta = &mut pod["metadata"];
+    (meta["name"], meta["ownerReferences"]) = ("worker".into(), json!([owner]));
+    meta["labels"]["jobset.sigs.k8s.io/job-index"] = "1".into();
+    meta["labels"]["batch.kubernetes.io/job-completion-index"] = "0".into();
+    cluster.apply(&[pod]);
+    let pod = until(|| cluster.get("pod/worker"), |pod| pod["spec"]["nodeName"].is_string());
+    assert_eq!(pod["metadata"]["annotations"]["berth.dev/seat"], format!("2 {}", text(&pod["spec"]["nodeName"])));
+    cluster.kubectl("delete pod/worker");
 }
 
 /// As KubeRay makes a RayJob's cluster: with its parent's labels.
@@ -211,7 +229,7 @@ fn a_leader_is_admitted_with_its_workers(cluster: &Cluster) {
         (pod["apiVersion"], pod["kind"], pod["metadata"]["name"]) = ("v1".into(), "Pod".into(), name.into());
         pod["metadata"]["labels"]["leaderworkerset.sigs.k8s.io/name"] = "serve".into();
         cluster.apply(&[pod]);
-        until(|| cluster.get(&format!("pod/{name}")), |pod| pod["spec"]["nodeSelector"][POOL] == "elsewhere")
+        until(|| cluster.get(&format!("pod/{name}")), |pod| pod["spec"]["nodeName"].is_string())
     };
     let groups = || {
         Vec::from_iter(
@@ -220,13 +238,14 @@ fn a_leader_is_admitted_with_its_workers(cluster: &Cluster) {
     };
     pod("serve-0", "leaderTemplate");
     assert_eq!(groups()[0]["status"]["admission"]["podSetAssignments"][1]["resourceUsage"][GPU], "4");
-    ["serve-0-1", "serve-0-2"].into_iter().for_each(|name| drop(pod(name, "workerTemplate")));
+    // With its other worker it would be ready, and then have too little time to recover.
+    assert_eq!(pod("serve-0-1", "workerTemplate")["spec"]["nodeSelector"][POOL], "elsewhere");
     pod("serve-1", "leaderTemplate");
     let uids = || Vec::from_iter(groups().iter().map(|it| text(&it["metadata"]["uid"])));
     let before = uids();
 
     // A rolling update makes a group again, on the quota that it has.
-    cluster.kubectl("delete pods serve-0 serve-0-1 serve-0-2");
+    cluster.kubectl("delete pods serve-0 serve-0-1");
     pod("serve-0", "leaderTemplate");
     assert_eq!((before.len(), uids()), (2, before.clone()));
     cluster.patch("leaderworkerset/serve", &json!({ "spec": { "replicas": 1 } })).unwrap();
@@ -235,6 +254,7 @@ fn a_leader_is_admitted_with_its_workers(cluster: &Cluster) {
 }
 
 fn an_uninstall_leaves_no_gate_and_no_finalizer(cluster: &Cluster) {
+    cluster.kubectl("cordon -l berth.dev/hollow");
     let mut pod = Pod::new().named("waiting");
     pod["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] = "absent".into();
     cluster.apply(&[pod]);
