@@ -94,6 +94,7 @@ async fn run(arguments: Arguments) -> Result<()> {
     tasks.spawn(publish::labels::keep(agent.clone()));
     tasks.spawn(publish::conditions::keep(agent.clone()));
     tasks.spawn(publish::claims::keep(agent.clone()));
+    tasks.spawn(publish::usage::keep(agent.clone()));
     tasks.spawn(usage::follow(agent.clone()));
     tasks.spawn(metrics::serve(agent.clone()));
     for driver in Driver::ALL {

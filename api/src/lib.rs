@@ -9,5 +9,6 @@ pub mod kueue;
 pub mod logging;
 pub mod names;
 pub mod nic_config;
+pub mod own;
 pub mod quantity;
 pub mod report;

@@ -43,6 +43,15 @@ pub const SEAT_ANNOTATION: &str = "berth.dev/seat";
 pub const RAILS_ANNOTATION: &str = "berth.dev/rails";
 pub const TPU_ID_ANNOTATION: &str = "berth.dev/tpu-worker-id";
 pub const TPU_HOSTS_ANNOTATION: &str = "berth.dev/tpu-worker-hostnames";
+/// On a pod, a job or a ClusterQueue, where the first that says decides: whether consolidation may move it.
+pub const MOVABLE_ANNOTATION: &str = "berth.dev/movable";
+/// On the Workload of one pod: the UID of what would make that pod again.
+pub const LINEAGE_ANNOTATION: &str = "berth.dev/lineage";
+/// On a job and its Workload: names the GpuProfile that its runs count for.
+pub const PROFILE_ANNOTATION: &str = "berth.dev/profile";
+/// These two taints are on a node that work is moving to, and on one that it has been moved away from.
+pub const HELD_TAINT: &str = "berth.dev/held";
+pub const EMPTIED_TAINT: &str = "berth.dev/emptied";
 pub const IN_USE_FINALIZER: &str = "kueue.x-k8s.io/resource-in-use";
 
 pub const MAX_POD_SETS: usize = 18;

@@ -4,13 +4,15 @@ use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use berth_api::{quantity::Quantity, report::decode};
-use berth_planner::{FairRule, PastUsage, Settings};
-use k8s_openapi::{apimachinery::pkg::apis::meta::v1::LabelSelector, jiff::SignedDuration};
+pub use berth_digest::Span;
+use berth_digest::{AdmissionFairSharing, FairSharing};
+use berth_planner::Settings;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::kinds::Kinds;
+use crate::{kinds::Kinds, savings::Savings};
 
 const MAX_SIZE: u64 = 1 << 20;
 const SYSTEM_NAMESPACES: [&str; 3] = ["kube-system", "kube-public", "kube-node-lease"];
@@ -47,6 +49,8 @@ pub struct Config {
     manage_jobs_without_queue_name: bool,
     #[serde(skip)]
     pub kinds: Kinds,
+    #[serde(skip)]
+    pub savings: Savings,
     /// Nothing there is queued, so that it starts while Berth is down.
     #[serde(skip)]
     pub own_namespace: Option<String>,
@@ -61,21 +65,6 @@ struct Integrations {
     frameworks: Option<Vec<String>>,
     #[serde(flatten)]
     rest: BTreeMap<String, Value>,
-}
-
-/// As Go writes one, such as `1h30m`.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Span(pub Duration);
-
-impl TryFrom<String> for Span {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        let parsed = if text == "0" { Ok(SignedDuration::ZERO) } else { text.parse() };
-        let span = parsed.ok().and_then(|it| Duration::try_from(it).ok());
-        span.map(Self).ok_or_else(|| format!("{text:.64?} is no length of time; write one like 90s or 1h30m"))
-    }
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -122,26 +111,6 @@ impl Default for Requeuing {
 pub enum Place {
     Creation,
     Eviction,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-struct FairSharing {
-    preemption_strategies: Vec<Strategy>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-enum Strategy {
-    LessThanOrEqualToFinalShare,
-    LessThanInitialShare,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-struct AdmissionFairSharing {
-    usage_half_life_time: Span,
-    usage_sampling_interval: Span,
-    resource_weights: BTreeMap<String, f64>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -300,20 +269,11 @@ impl Config {
     }
 
     pub fn settings(&self) -> Settings {
-        let rules = [
-            (Strategy::LessThanOrEqualToFinalShare, FairRule::AtMostFinalShare),
-            (Strategy::LessThanInitialShare, FairRule::BelowInitialShare),
-        ];
-        let chosen = |FairSharing { preemption_strategies: all }: &FairSharing| {
-            rules.into_iter().filter(|it| all.is_empty() || all.contains(&it.0)).map(|it| it.1).collect()
-        };
-        let past_usage = self.admission_fair_sharing.as_ref().map(|it| PastUsage {
-            half_life: it.usage_half_life_time.0,
-            interval: Some(it.usage_sampling_interval.0).filter(|it| !it.is_zero()).unwrap_or(Duration::from_mins(5)),
-            weights: it.resource_weights.clone(),
-        });
         let one_at_a_time = self.wait_for_pods_ready.as_ref().is_some_and(|it| it.block_admission);
-        Settings { fair_sharing: self.fair_sharing.as_ref().map(chosen), past_usage, one_at_a_time }
+        Settings {
+            one_at_a_time,
+            ..berth_digest::settings(self.fair_sharing.as_ref(), self.admission_fair_sharing.as_ref())
+        }
     }
 }
 

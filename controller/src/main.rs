@@ -2,7 +2,6 @@
 
 mod certificate;
 mod claims;
-mod clock;
 mod config;
 mod conversion;
 mod digest;
@@ -16,6 +15,7 @@ mod pods;
 mod provisioning;
 mod queueing;
 mod rival;
+mod savings;
 mod selector;
 mod server;
 mod uninstall;
@@ -27,6 +27,7 @@ mod work_queue;
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
+use berth_digest::clock;
 use clap::{Parser, Subcommand};
 use futures::future::{self, OptionFuture};
 use kube::{
@@ -77,6 +78,8 @@ struct Arguments {
     /// The webhook's certificate is replaced after two thirds of this.
     #[arg(long, default_value_t = 90 * 86_400, value_parser = clap::value_parser!(u32).range(30..))]
     certificate_lifetime_seconds: u32,
+    #[command(flatten)]
+    savings: savings::Savings,
 }
 
 #[derive(Subcommand)]
@@ -109,6 +112,7 @@ async fn run(arguments: Arguments) -> Result<()> {
 
     let mut config = config::Config::load(arguments.config.as_deref(), arguments.kinds.as_deref())?;
     config.own_namespace.clone_from(&arguments.namespace);
+    config.savings = arguments.savings;
     let config = Arc::new(config);
     if !config.unhonoured.is_empty() {
         tracing::warn!("Berth does not act on these settings: {}", config.unhonoured.join(", "));
@@ -185,7 +189,7 @@ async fn connect(kubeconfig: Option<PathBuf>) -> Result<Client> {
 
 fn crds(converted: bool) -> Result<String> {
     let document = |crd| Ok(format!("---\n{}", serde_saphyr::to_string(crd)?));
-    berth_api::kueue::crds(converted).iter().map(document).collect()
+    berth_api::kueue::crds(converted).iter().chain(&berth_api::own::crds()).map(document).collect()
 }
 
 #[cfg(test)]

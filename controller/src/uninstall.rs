@@ -3,10 +3,10 @@
 use anyhow::Result;
 use berth_api::{
     kueue::{AdmissionCheck, ClusterQueue, ResourceFlavor, Topology, Workload},
-    names::{IN_USE_FINALIZER, TOPOLOGY_GATE},
+    names::{EMPTIED_TAINT, HELD_TAINT, IN_USE_FINALIZER, TOPOLOGY_GATE},
     report::refusal,
 };
-use k8s_openapi::api::core::v1::{Namespace, Pod};
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
 use kube::{
     Api, Client, ResourceExt,
     api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams},
@@ -22,6 +22,12 @@ use crate::{
 const PAGE: u32 = 250;
 
 pub async fn run(client: &Client, kueues_lease: &str) -> Result<()> {
+    edit(client, ApiResource::erase::<Node>(&()), |node| {
+        let all = node.data["spec"]["taints"].as_array()?;
+        let others = Vec::from_iter(all.iter().filter(|it| it["key"] != HELD_TAINT && it["key"] != EMPTIED_TAINT));
+        (others.len() < all.len()).then(|| json!({ "spec": { "taints": others } }))
+    })
+    .await?;
     if rival::is_active(client, kueues_lease).await? {
         tracing::info!("Kueue is running, and its gates and finalizers stay");
         return Ok(());

@@ -84,6 +84,11 @@ where
     watch(client, config).map(update).boxed()
 }
 
+/// For a watch that nothing waits for, as its kind may not be installed. The end of its first list is a change like any other.
+pub fn aside<M: 'static>(all: BoxStream<'static, Update<M>>, listed: fn(&mut M)) -> BoxStream<'static, Update<M>> {
+    all.map(move |it| it.or_else(|| Some(Box::new(listed)))).boxed()
+}
+
 #[derive(Default)]
 struct Tracker {
     known: BTreeSet<Key>,

@@ -49,6 +49,21 @@ queue:
   # Serves visibility.kueue.x-k8s.io, which needs the API server's aggregation layer.
   visibility: true
 
+# Moves work that allows it, to empty nodes and to make room for gangs: docs/savings.md.
+consolidation:
+  # Otherwise it only reports what it would do: kubectl get savings berth -o yaml.
+  enabled: false
+  interval: 1m
+  # A workload moves only when it has run so long where it is.
+  minAge: 45m
+  # The most pods that are moved to empty one node, and in an hour.
+  podsPerNode: 3
+  podsPerHour: 30
+
+sizing:
+  # A GPU that is held and has done nothing for so long is reported as idle.
+  idleAfter: 30m
+
 gpus:
   # Whether idle GPUs change layout for the pods that wait, on nodes whose layout is auto.
   onDemand: true
@@ -64,6 +79,8 @@ gpus:
     recoverySeconds: 60
   # What comes with a GPU whose NVLink domain spans machines, where the host runs nvidia-imex.
   imexChannels: [0]
+  # How often an agent reports the use of the GPUs that pods hold, for right-sizing. 0 turns that off.
+  reportSeconds: 120
 
 # The layouts that the node label berth.dev/layout can name, beside auto and device-plugin. A GPU takes the first rule
 # that covers it, and is left to auto by none:

@@ -13,10 +13,12 @@
 mod amount;
 mod backlog;
 mod budget;
+mod consolidation;
 mod decision;
 pub mod layouts;
 mod matching;
 mod model;
+mod packing;
 mod placement;
 mod planner;
 mod pool;
@@ -27,10 +29,11 @@ mod terrain;
 
 pub use amount::Amount;
 pub use budget::{Budget, Period, Spent};
+pub use consolidation::*;
 pub use decision::*;
 pub use matching::*;
 pub use model::*;
-pub use placement::{Lack, RAIL, SeatReport, SeatState, Shortage};
+pub use placement::{Fill, Lack, RAIL, SeatReport, SeatState, Shortage};
 pub use planner::Planner;
 pub use quota::Name;
 pub use report::*;

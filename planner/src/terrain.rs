@@ -6,9 +6,9 @@ use std::{
 };
 
 use crate::{
-    Flavor, Name, PodSet, Requirement, Test,
+    Flavor, Name, Packing, PodSet, Requirement, Test,
     backlog::Rank,
-    placement::{Ask, Cluster, NodeId, Wish},
+    placement::{Ask, Cluster, NodeId, Policy, Wish},
 };
 
 /// The Topology of a flavor that names none. A node that lacks one of its labels is still in it.
@@ -61,8 +61,13 @@ impl Terrain {
         let mut needs = pod.needs.clone();
         needs.node_terms.push(vec![all.collect()]);
         needs.tolerations.extend(flavors.iter().flat_map(|it| it.tolerations.clone()));
+        needs.headroom.extend(flavors.iter().flat_map(|it| it.headroom.clone()));
+        let policy = Policy {
+            packing: flavors.iter().map(|it| it.packing).find(|it| *it != Packing::default()).unwrap_or_default(),
+            is_elastic: flavors.iter().any(|it| it.is_elastic.unwrap_or(self.is_autoscaled)),
+        };
         let ask = Ask { needs: needs.into(), company: pod.company.clone(), shared: pod.shared.clone() };
-        Wish { name: set.name.clone(), ask: ask.into(), count, topology: pod.topology.clone(), levels }
+        Wish { name: set.name.clone(), ask: ask.into(), count, topology: pod.topology.clone(), levels, policy }
     }
 
     /// Those that a workload must keep off. A strict queue has its own way to let the later pass.

@@ -86,6 +86,8 @@ pub struct Gpus {
     pub shares: Shares,
     pub health: Health,
     pub imex_channels: Vec<u32>,
+    /// 0 for none.
+    pub report_seconds: u16,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -110,7 +112,13 @@ pub struct DevicePlugin {
 
 impl Default for Gpus {
     fn default() -> Self {
-        Self { on_demand: true, shares: Shares::default(), health: Health::default(), imex_channels: vec![0] }
+        Self {
+            on_demand: true,
+            shares: Shares::default(),
+            health: Health::default(),
+            imex_channels: vec![0],
+            report_seconds: 120,
+        }
     }
 }
 

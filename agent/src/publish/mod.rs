@@ -10,6 +10,7 @@ mod nics;
 mod pool;
 pub mod slices;
 mod topology;
+pub mod usage;
 
 use std::{sync::Arc, time::Duration};
 

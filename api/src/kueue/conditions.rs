@@ -18,6 +18,8 @@ pub const DEACTIVATION_TARGET: &str = "DeactivationTarget";
 pub const BLOCKED_ON_GATES: &str = "BlockedOnPreemptionGates";
 /// True while an admitted workload's pods wait for an autoscaler.
 pub const WAITING_FOR_NODES: &str = "berth.dev/WaitingForNodes";
+/// True while consolidation takes a workload's pods to the nodes of its admission.
+pub const MOVING: &str = "berth.dev/Moving";
 /// Present, and true, while the spec sets fields that have no effect.
 pub const UNHONOURED: &str = "berth.dev/UnhonouredFields";
 

@@ -9,9 +9,9 @@ use std::{
 use berth_api::{
     device,
     inventory::{Accelerator, Inventory},
-    names::{GPU_DRIVER, INVENTORY_ANNOTATION, TPU_DRIVER},
+    names::{EMPTIED_TAINT, GPU_DRIVER, HELD_TAINT, INVENTORY_ANNOTATION, TPU_DRIVER},
 };
-use berth_layout::{Offer, Part, is_accelerator};
+use berth_layout::{Model, Offer, Part, is_accelerator};
 use berth_planner::{self as planner, Amount, Card, Device, HOSTNAME, Hardware, NODE_NAME, Taint, Time, layouts};
 use k8s_openapi::api::{
     core::v1::Node,
@@ -31,6 +31,23 @@ pub struct Machines {
     /// By all that it is made of.
     hardware: BTreeMap<String, Weak<Hardware>>,
     changed: BTreeSet<String>,
+    /// Of the nodes that have any.
+    marks: BTreeMap<String, Marks>,
+}
+
+/// The taints of consolidation.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Marks {
+    pub is_held: bool,
+    pub emptied: Option<Time>,
+}
+
+impl Marks {
+    fn of(node: &Node) -> Self {
+        let find = |key: &str| node.spec.iter().flat_map(|it| &it.taints).flatten().find(|it| it.key == key);
+        let seconds = find(EMPTIED_TAINT).map(|it| it.value.as_ref().and_then(|it| it.parse().ok()).unwrap_or(0));
+        Self { is_held: find(HELD_TAINT).is_some(), emptied: seconds.map(Time::from_secs) }
+    }
 }
 
 #[derive(Default)]
@@ -43,10 +60,14 @@ struct Machine {
     /// When its cards were last seen to change layout.
     laid_out: Option<Time>,
     layouts: String,
+    /// By their names.
+    cards: BTreeMap<String, Arc<Model>>,
 }
 
 impl Machines {
     pub fn set_node(&mut self, name: &str, node: Option<&Node>) {
+        self.marks.remove(name);
+        self.marks.extend(node.map(Marks::of).filter(|it| *it != Marks::default()).map(|it| (name.into(), it)));
         let machine = self.all.entry(name.into()).or_default();
         let hostname = |it: &planner::Node| it.labels.get(HOSTNAME).filter(|it| *it != name).cloned();
         let addresses = node.iter().filter_map(|it| it.status.as_ref()?.addresses.as_ref()).flatten();
@@ -99,6 +120,23 @@ impl Machines {
         Some(&self.all.get(node)?.node.as_ref()?.0.labels)
     }
 
+    pub fn marks(&self, node: &str) -> Marks {
+        self.marks.get(node).copied().unwrap_or_default()
+    }
+
+    pub fn marked(&self) -> impl Iterator<Item = &String> {
+        self.marks.keys()
+    }
+
+    pub fn card(&self, node: &str, name: &str) -> Option<Arc<Model>> {
+        self.all.get(node)?.cards.get(name).cloned()
+    }
+
+    /// The memory of a share that is all of one of its cards.
+    pub fn largest_share(&self, node: &str) -> Option<u64> {
+        self.all.get(node)?.cards.values().filter_map(|it| it.slot_memory(1)).min()
+    }
+
     pub fn laid_out(&self, node: &str) -> Option<Time> {
         self.all.get(node)?.laid_out
     }
@@ -133,8 +171,10 @@ fn plain(name: &str, node: &Node) -> planner::Node {
     let mut labels = node.labels().clone();
     labels.insert(NODE_NAME.into(), name.into());
     tpus::label_slice(&mut labels);
-    let taints = taints(node.spec.iter().flat_map(|it| &it.taints).flatten()).into_iter().chain(own).collect();
-    planner::Node { labels, taints, allocatable: allocatable(node), ..planner::Node::default() }
+    // The planner knows for whom a node is held, and the pods that it sends there tolerate that.
+    let others = node.spec.iter().flat_map(|it| &it.taints).flatten().filter(|it| it.key != HELD_TAINT);
+    let (taints, is_emptied) = (taints(others).into_iter().chain(own).collect(), Marks::of(node).emptied.is_some());
+    planner::Node { labels, taints, allocatable: allocatable(node), is_emptied, ..planner::Node::default() }
 }
 
 impl Machine {
@@ -196,6 +236,8 @@ impl Machine {
             Arc::new(hardware)
         });
         known.insert(key, Arc::downgrade(&node.hardware));
+        let names = inventory.accelerators.into_iter().map(|it| it.name);
+        self.cards = names.zip(node.hardware.cards.iter().map(|it| it.model.clone())).collect();
         Some(node)
     }
 }

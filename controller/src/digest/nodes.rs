@@ -1,6 +1,6 @@
 //! Nodes, and which of them a pod may run on.
 
-use berth_planner::{Requirement, Resources, Taint, Terms};
+use berth_planner::{Requirement, Resources, Terms};
 use k8s_openapi::api::core::v1::{self as core, NodeSelector, NodeSelectorTerm, PodSpec};
 
 use super::{equals, requirement, saturating};
@@ -8,16 +8,6 @@ use super::{equals, requirement, saturating};
 pub fn allocatable(node: &core::Node) -> Resources {
     let all = node.status.iter().flat_map(|status| &status.allocatable).flatten();
     all.filter_map(|(resource, amount)| Some((resource.clone(), saturating(&amount.0).ok()?))).collect()
-}
-
-/// Those that keep a pod away.
-pub fn taints<'a>(taints: impl IntoIterator<Item = &'a core::Taint>) -> Vec<Taint> {
-    let digest = |it: &core::Taint| Taint {
-        key: it.key.clone(),
-        value: it.value.clone().unwrap_or_default(),
-        effect: it.effect.clone(),
-    };
-    taints.into_iter().filter(|taint| taint.effect != "PreferNoSchedule").map(digest).collect()
 }
 
 fn required_terms(pod: &PodSpec) -> Option<&[NodeSelectorTerm]> {

@@ -64,8 +64,12 @@ pub fn company(namespace: &str, labels: Labels, pod: &PodSpec) -> Company {
     let far = affinity
         .and_then(|it| it.pod_anti_affinity.as_ref()?.required_during_scheduling_ignored_during_execution.as_ref());
     let [attracts, repels] = [near, far].map(|all| all.into_iter().flatten().map(term).collect());
-    let spreads =
-        pod.topology_spread_constraints.iter().flatten().filter(|it| it.when_unsatisfiable == "DoNotSchedule");
-    let spreads = spreads.map(spread).collect();
-    Company { namespace: namespace.into(), labels, attracts, repels, spreads }
+    let preferred = affinity
+        .and_then(|it| it.pod_anti_affinity.as_ref()?.preferred_during_scheduling_ignored_during_execution.as_ref());
+    let avoids = preferred.into_iter().flatten().map(|it| term(&it.pod_affinity_term)).collect();
+    let [spreads, evens] = [true, false].map(|is_hard| {
+        let all = pod.topology_spread_constraints.iter().flatten();
+        all.filter(|it| (it.when_unsatisfiable == "DoNotSchedule") == is_hard).map(spread).collect()
+    });
+    Company { namespace: namespace.into(), labels, attracts, repels, spreads, avoids, evens }
 }

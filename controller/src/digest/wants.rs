@@ -15,6 +15,7 @@ use super::{
 };
 use crate::{claims::exactly, selector::expressions};
 
+pub const SHARES: &str = "GPU shares";
 pub const TPU_CHIPS: &str = "TPU chips";
 
 /// For people.
@@ -22,7 +23,7 @@ fn plural(name: &str, is_class: bool) -> String {
     match name {
         GPU_CLASS | GPU_RESOURCE => "GPUs".into(),
         TPU_DRIVER | TPU_RESOURCE => TPU_CHIPS.into(),
-        SHARE_CLASS => "GPU shares".into(),
+        SHARE_CLASS => SHARES.into(),
         "mig.nvidia.com" => "MIG partitions".into(),
         "rdma.berth.dev" | "mrdma.google.com" => "RDMA NICs".into(),
         _ if is_class => format!("devices of class {name}"),

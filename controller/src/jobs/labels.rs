@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 pub use berth_api::names::POD_SET_LABEL;
-use berth_api::names::{GATED_BY_ANNOTATION, PLACEMENT_ANNOTATION, QUEUE_NAME_LABEL};
+use berth_api::names::{
+    GATED_BY_ANNOTATION, MOVABLE_ANNOTATION, PLACEMENT_ANNOTATION, PROFILE_ANNOTATION, QUEUE_NAME_LABEL,
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use crate::provisioning::PARAMETER_PREFIX;
@@ -18,6 +20,9 @@ pub const OWNER_LABEL: &str = "berth.dev/job-uid";
 
 /// In the templates of a job whose pods have seats. They get their gate as they are made: one in the template would outlast Berth.
 pub const PLACED_MARK: &str = "berth.dev/placed";
+
+/// The annotations that a Workload follows even while it runs.
+pub const LIVE: [&str; 2] = [MOVABLE_ANNOTATION, PROFILE_ANNOTATION];
 
 pub fn label<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a String> {
     meta.labels.as_ref()?.get(key)
@@ -52,7 +57,8 @@ pub fn least_pods(meta: &ObjectMeta) -> Result<Option<i32>, String> {
 pub fn passed_on(meta: &ObjectMeta) -> BTreeMap<String, String> {
     let all = meta.annotations.iter().flatten();
     let passed = all.clone().filter(|(key, _)| {
-        [GATED_BY_ANNOTATION, PLACEMENT_ANNOTATION].contains(&key.as_str()) || key.starts_with(PARAMETER_PREFIX)
+        [GATED_BY_ANNOTATION, MOVABLE_ANNOTATION, PLACEMENT_ANNOTATION, PROFILE_ANNOTATION].contains(&key.as_str())
+            || key.starts_with(PARAMETER_PREFIX)
     });
     // JobSet and LeaderWorkerSet then steer the pods themselves.
     let own_way =

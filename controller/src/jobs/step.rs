@@ -186,10 +186,16 @@ pub fn while_admitted(
     ended: &[ReclaimablePods],
     is_ready: bool,
 ) -> Option<Step> {
-    // While it holds quota, it can only go from one WorkloadPriorityClass to another.
-    let may_relabel = labels::label(meta, labels::PRIORITY_LABEL).is_some() && priority_class(workload).is_some();
     let ready = (is_ready != is(workload, PODS_READY)).then_some(Step::Ready(is_ready));
-    reclaim(workload, ended).or(ready).or((may_relabel && is_relabelled(meta, workload)).then_some(Step::Relabel))
+    let is_marked = labels::LIVE.iter().any(|key| labels::annotation(meta, key) != workload.annotations().get(*key));
+    let is_due = is_marked || may_reclass(meta, workload) && is_relabelled(meta, workload);
+    reclaim(workload, ended).or(ready).or(is_due.then_some(Step::Relabel))
+}
+
+/// While it holds quota, it can only go from one WorkloadPriorityClass to another.
+pub fn may_reclass(meta: &ObjectMeta, workload: &Workload) -> bool {
+    !holds_quota(workload)
+        || labels::label(meta, labels::PRIORITY_LABEL).is_some() && priority_class(workload).is_some()
 }
 
 /// The Workload's pods that will not run again. Only those that have succeeded count: an elastic job's size is in its spec.

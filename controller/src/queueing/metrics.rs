@@ -1,4 +1,4 @@
-//! Kueue's metrics, under its names. Counts are kept with the queue that they are of, and go with it.
+//! Kueue's metrics, under its names, and Berth's own, which are given whole. Counts are kept with the queue that they are of, and go with it.
 
 use std::{collections::BTreeMap, fmt, iter};
 
@@ -11,6 +11,22 @@ use prometheus_client::{
 };
 
 pub const ATTEMPT_DURATION: &str = "admission_attempt_duration_seconds";
+
+pub const RUN_TIME: &str = "berth_job_run_time_seconds";
+const OWN_PREFIX: &str = "berth_";
+/// By the end of the name.
+const OWN_HELP: [(&str, &str); 10] = [
+    ("allocated_gpus", "The accelerators that pods have or have been given, parts of cards included"),
+    ("allocation_ratio", "Those, over all of the flavor's nodes, or over the queue's nominal quota"),
+    ("utilization_ratio", "The part of the time in which the allocated GPUs ran a kernel"),
+    ("stranded_gpus", "Free on the nodes in use, and of no use to the pods that have been seen"),
+    ("nodes_in_use", "The nodes where an accelerator is allocated"),
+    ("fewest_nodes", "The fewest that could hold the same"),
+    ("run_time_seconds", "From a job's admission to its end"),
+    ("moves", "The workloads that consolidation has begun to move"),
+    ("nodes_to_free", "The nodes that consolidation would empty"),
+    ("idle_gpus", "The GPUs with a holder that does nothing"),
+];
 
 pub type Labels = Vec<(&'static str, String)>;
 
@@ -63,6 +79,7 @@ impl Metrics {
     pub fn observe(&mut self, owners: &[Owner], name: &'static str, labels: &Labels, seconds: Option<f64>) {
         let buckets = || match name {
             ATTEMPT_DURATION => vec![0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0],
+            RUN_TIME => iter::successors(Some(15.0), |bound| Some(bound * 2.0)).take(18).collect(),
             _ => iter::once(1.0).chain(iter::successors(Some(2.5), |bound| Some(bound * 2.0))).take(16).collect(),
         };
         for (owner, seconds) in owners.iter().filter_map(|owner| Some((owner, seconds?))) {
@@ -92,10 +109,16 @@ impl Metrics {
                 Owner::Cohort(name) => ("cohort_subtree_", vec![("cohort", name)]),
             };
             for ((name, labels), value) in all {
-                let labels = own.iter().cloned().chain(labels).chain([("replica_role", "leader".into())]);
+                let is_own = name.starts_with(OWN_PREFIX);
+                let labels =
+                    own.iter().cloned().chain(labels).chain((!is_own).then(|| ("replica_role", "leader".into())));
                 // The library writes a value as it is, and a resource's name is a user's text.
                 let labels = labels.map(|(name, it)| (name, it.replace(['\\', '"', '\n'], "_"))).collect();
-                families.0.entry(format!("kueue_{prefix}{name}")).or_default().push((labels, value));
+                families
+                    .0
+                    .entry(if is_own { name.into() } else { format!("kueue_{prefix}{name}") })
+                    .or_default()
+                    .push((labels, value));
             }
         }
         let (mut registry, mut all) = (Registry::default(), String::new());
@@ -120,7 +143,8 @@ impl Collector for Families {
                 Value::Gauge(_) => MetricType::Gauge,
                 Value::Times(_) => MetricType::Histogram,
             };
-            let mut family = encoder.encode_descriptor(name, "As in Kueue", None, kind)?;
+            let own = OWN_HELP.iter().find(|it| name.starts_with(OWN_PREFIX) && name.ends_with(it.0));
+            let mut family = encoder.encode_descriptor(name, own.map_or("As in Kueue", |it| it.1), None, kind)?;
             for (labels, value) in series {
                 let encoder = family.encode_family(labels)?;
                 match value {

@@ -13,7 +13,9 @@ mod metrics;
 mod model;
 mod queue_status;
 mod record;
+mod sizing;
 mod steering;
+mod taints;
 mod wording;
 mod writer;
 
@@ -23,13 +25,19 @@ use berth_planner::Key;
 use futures::{StreamExt, stream};
 use kube::{Client, runtime::watcher::Config as Filter};
 pub use model::{Model, Waiting};
+pub use sizing::check_name as check_profile_name;
 use tokio::{
     sync::{Mutex, mpsc, oneshot},
     time::sleep,
 };
 use writer::Writer;
 
-use crate::{clock, config::Config, watch::updates, work_queue::WorkQueue};
+use crate::{
+    clock,
+    config::Config,
+    watch::{aside, updates},
+    work_queue::WorkQueue,
+};
 
 const BATCH: usize = 1024;
 
@@ -84,12 +92,21 @@ pub async fn run(client: &Client, config: &Arc<Config>, desk: &Desk, checked: Op
             updates(client, all().fields("status.phase!=Succeeded,status.phase!=Failed"), Model::pod),
             updates(client, all(), Model::volume_claim),
             updates(client, all(), Model::volume),
+            updates(client, all(), Model::disruption_budget),
             updates(client, named("cluster-autoscaler-status"), Model::autoscaler_status),
             updates(client, named("nodeclaims.karpenter.sh"), Model::karpenter),
         ]);
     }
+    let mut unsynced = watches.len();
+    if checked.is_some() {
+        watches.extend([
+            aside(updates(client, all(), Model::gpu_usage), |_| ()),
+            aside(updates(client, all(), Model::savings_report), |_| ()),
+            aside(updates(client, all(), Model::gpu_profile), Model::profiles_are_listed),
+        ]);
+    }
     let decide = async {
-        let (mut model, mut unsynced) = (Model::new(config.clone(), checked.is_some()), watches.len());
+        let mut model = Model::new(config.clone(), checked.is_some());
         let (mut batches, mut questions) =
             (stream::select_all(watches).ready_chunks(BATCH), desk.receiver.lock().await);
         loop {

@@ -1,28 +1,30 @@
 //! What the controller keeps of a Workload.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use berth_api::{
     kueue::{
         self, Domains, GatePosition, PodSetRequest, Verdict, WorkloadStatus,
         conditions::{
-            self, ADMITTED, DEACTIVATION_TARGET, EVICTED, FINISHED, PODS_READY, QUOTA_RESERVED, WAITING_FOR_NODES,
+            self, ADMITTED, DEACTIVATION_TARGET, EVICTED, FINISHED, MOVING, PODS_READY, QUOTA_RESERVED,
+            WAITING_FOR_NODES,
         },
     },
     names::{
-        GATED_BY_ANNOTATION, IN_USE_FINALIZER, JOB_UID_LABEL, REPLACES_ANNOTATION, SLICE_NAME_ANNOTATION,
-        SUBMITTED_ANNOTATION,
+        GATED_BY_ANNOTATION, IN_USE_FINALIZER, JOB_UID_LABEL, LINEAGE_ANNOTATION, REPLACES_ANNOTATION,
+        SLICE_NAME_ANNOTATION, SUBMITTED_ANNOTATION,
     },
     quantity::Quantity,
 };
 use berth_planner::{
-    Admission, Decision, Demand, HOSTNAME, Holding, Placement, PodSet, Resources, State, Time, Version, Workload,
+    Admission, Decision, Demand, HOSTNAME, Holding, Key, Placement, PodSet, Resources, State, Time, Version, Workload,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, OwnerReference};
 use kube::ResourceExt;
 
 use super::{
     lifecycle::{BY_CHECK, BY_PODS_NOT_READY, DELAYED, ON_HOLD},
+    sizing,
     steering::Remedy,
     wording,
 };
@@ -56,6 +58,11 @@ pub struct Record {
     pub replaces: Option<String>,
     /// The name that its pods have for it, if that is another's.
     pub gang: Option<String>,
+    /// What would make its pod again, under another Workload.
+    pub lineage: Option<String>,
+    pub is_movable: Option<bool>,
+    /// The name of its GpuProfile.
+    pub profile: String,
     may_preempt: bool,
     counts: Vec<(String, u32)>,
     pub sets: Sets,
@@ -104,6 +111,9 @@ impl Record {
                 .and_then(|it| it.strip_prefix(&namespace)?.strip_prefix('/'))
                 .map(Into::into),
             gang: annotation(SLICE_NAME_ANNOTATION).filter(|it| **it != object.name_any()).cloned(),
+            lineage: annotation(LINEAGE_ANNOTATION).cloned(),
+            is_movable: digest::is_movable(object.annotations()).unwrap_or(Some(false)),
+            profile: sizing::profile_name(&object),
             may_preempt: spec.preemption_gates.iter().all(|gate| is_open(&gate.name)),
             counts: spec.pod_sets.iter().map(|set| (set.name.clone(), set.count.unsigned_abs())).collect(),
             sets: Sets::new(&object),
@@ -122,6 +132,35 @@ impl Record {
     /// Since when a condition has been true.
     pub fn since(&self, kind: &str) -> Option<Time> {
         self.is(kind).map(|it| clock::of(&it.last_transition_time))
+    }
+
+    /// As its next version will have it.
+    pub fn is_moving(&self) -> bool {
+        let runs = self.is(EVICTED).or(self.is(FINISHED)).is_none();
+        match &self.remedy {
+            Some(Remedy::Move(..)) => runs,
+            Some(Remedy::Moved | Remedy::Stay(..)) => false,
+            _ => runs && self.is(MOVING).is_some(),
+        }
+    }
+
+    /// As `KIND/NAME`.
+    pub fn job_name(&self, key: &Key) -> String {
+        self.job.as_ref().map_or_else(|| format!("Workload/{}", key.name), |it| format!("{}/{}", it.kind, it.name))
+    }
+
+    /// Whether it holds quota for any.
+    pub fn has_gpus(&self) -> bool {
+        self.assignments().flat_map(|it| it.flavors.keys()).any(|it| it.contains("gpu") || it.contains("mig"))
+    }
+
+    pub fn flavors(&self) -> BTreeSet<&String> {
+        self.assignments().flat_map(|it| it.flavors.values()).collect()
+    }
+
+    /// With those of the pods that have ended.
+    pub fn seats(&self) -> usize {
+        self.assignments().map(|it| it.count.map_or(self.count(&it.name), i32::unsigned_abs) as usize).sum()
     }
 
     pub fn is_on_hold(&self) -> bool {
@@ -166,6 +205,7 @@ impl Record {
                 admitted: self.since(ADMITTED),
                 pods_ready: self.is(PODS_READY).is_some(),
                 leaving: self.is(EVICTED).is_some(),
+                is_moving: self.is_moving(),
             }),
             None if is_out || self.is(DEACTIVATION_TARGET).is_some() => return None,
             None if self.rests_until() > Some(now) || self.has_failed_a_check() => State::Pending(Demand::Resting),
@@ -227,7 +267,9 @@ impl Record {
         };
         let nodes = Vec::from_iter(self.assignments().map(nodes));
         match (&self.remedy, awaited.and_then(|it| wording::awaited_flavor(&it.message))) {
-            (Some(Remedy::Seat(nodes)), _) => Placement::Nodes(nodes.clone()),
+            (Some(Remedy::Seat(nodes) | Remedy::Move(nodes, _) | Remedy::Stay(nodes, _)), _) => {
+                Placement::Nodes(nodes.clone())
+            }
             (_, Some(flavor)) => Placement::AwaitsNodes(flavor.into()),
             _ if self.assignments().any(|it| it.delayed_topology_request.as_deref() == Some(DELAYED)) => {
                 Placement::AfterChecks

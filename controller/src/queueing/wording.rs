@@ -173,6 +173,7 @@ pub fn shortage(Shortage { lack, is_permanent, .. }: &Shortage) -> String {
                 String::from_iter(slice)
             )
         }
+        Lack::Unexplained => "has no room".into(),
         Lack::Company => {
             "has room, but not beside its other pods or as pod affinity, spread and shared claims allow".into()
         }

@@ -6,12 +6,13 @@ use anyhow::{Context, Result};
 use berth_api::{
     events::{Recorder, Severity},
     kueue::{AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload},
+    own::{GpuProfile, SavingsReport},
     report::describe,
 };
 use berth_planner::Key;
 use k8s_openapi::api::{
     batch::v1::Job,
-    core::v1::{ObjectReference, Pod},
+    core::v1::{Node, ObjectReference, Pod},
 };
 use kube::{
     Client,
@@ -22,8 +23,14 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, mpsc};
 
-use super::steering::{self, Move};
-use crate::work_queue::{Next, WorkQueue};
+use super::{
+    steering::{self, Move},
+    taints,
+};
+use crate::{
+    digest::Marks,
+    work_queue::{Next, WorkQueue},
+};
 
 /// Kueue's. Whoever removes an admission by server-side apply does so under this name, and removes only what it owns.
 const MANAGER: &str = "kueue-admission";
@@ -37,10 +44,13 @@ pub enum Kind {
     AdmissionCheck,
     ClusterQueue,
     Cohort,
+    GpuProfile,
     Job,
     LocalQueue,
+    Node,
     Pod,
     ResourceFlavor,
+    SavingsReport,
     Topology,
     Workload,
 }
@@ -63,6 +73,9 @@ impl Target {
             Kind::AdmissionCheck => ApiResource::erase::<AdmissionCheck>(&()),
             Kind::ClusterQueue => ApiResource::erase::<ClusterQueue>(&()),
             Kind::Cohort => ApiResource::erase::<Cohort>(&()),
+            Kind::GpuProfile => ApiResource::erase::<GpuProfile>(&()),
+            Kind::Node => ApiResource::erase::<Node>(&()),
+            Kind::SavingsReport => ApiResource::erase::<SavingsReport>(&()),
             Kind::Job => ApiResource::erase::<Job>(&()),
             Kind::LocalQueue => ApiResource::erase::<LocalQueue>(&()),
             Kind::ResourceFlavor => ApiResource::erase::<ResourceFlavor>(&()),
@@ -96,6 +109,10 @@ pub enum Change {
     DeleteJob(ApiResource),
     /// Of a pod, whatever its version.
     Steer(Move),
+    /// Of a node, whatever its version.
+    Taints(Marks),
+    /// All of an object that only Berth writes. It is made if need be.
+    Own(Value),
 }
 
 /// An Event.
@@ -160,6 +177,10 @@ impl Writer {
         let (merge, metadata) = (PatchParams::apply(MANAGER), json!({ "name": name, "resourceVersion": version }));
         let request = match change {
             Change::Steer(step) => return steering::write(&self.client, &target.key, &uid, step).await,
+            Change::Taints(marks) => return taints::write(&self.client, name, marks).await,
+            Change::Own(object) => {
+                request.patch(name, &PatchParams::apply("berth-controller").force(), &Patch::Apply(object))
+            }
             Change::Object(mut patch) => {
                 patch["metadata"]["resourceVersion"] = version.into();
                 request.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch))
@@ -175,12 +196,17 @@ impl Writer {
                 request.patch_subresource("status", name, &merge.force(), &Patch::Apply(object))
             }
             Change::Delete | Change::DeleteJob(_) => {
-                let preconditions = Some(Preconditions { uid: Some(uid.clone()), resource_version: None });
+                let preconditions =
+                    Some(Preconditions { uid: Some(uid.clone()).filter(|it| !it.is_empty()), resource_version: None });
                 request.delete(name, &DeleteParams { preconditions, ..DeleteParams::background() })
             }
         };
         match self.client.request::<IgnoredAny>(request?).await {
             Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => Ok(Next::Done),
+            // Its namespace is being deleted.
+            Err(kube::Error::Api(status)) if status.message.contains("because it is being terminated") => {
+                Ok(Next::Done)
+            }
             Err(error @ kube::Error::Api(_)) => {
                 let note = format!("Berth cannot write it, and keeps trying: {}", describe(&error));
                 self.tell(News { about: target, uid, severity: Severity::Warning, reason: "WriteFailed".into(), note });

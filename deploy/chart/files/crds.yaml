@@ -3764,3 +3764,376 @@ spec:
     storage: true
     subresources:
       status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpuprofiles.berth.dev
+spec:
+  group: berth.dev
+  names:
+    kind: GpuProfile
+    plural: gpuprofiles
+    singular: gpuprofile
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.job
+      name: Job
+      type: string
+    - jsonPath: .status.held
+      name: Has
+      type: string
+    - jsonPath: .status.peak
+      name: Peak
+      type: string
+    - jsonPath: .status.recommendation.mig
+      name: MIG
+      type: string
+    - jsonPath: .status.recommendation.share
+      name: Share
+      type: string
+    - jsonPath: .status.contention.verdict
+      name: Contention
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: What the runs of one job have used of their GPUs. Delete it to start afresh.
+        properties:
+          spec:
+            description: Which job it is of.
+            properties:
+              job:
+                default: ""
+                description: The latest, as KIND/NAME.
+                type: string
+            type: object
+          status:
+            nullable: true
+            properties:
+              contention:
+                nullable: true
+                properties:
+                  message:
+                    type: string
+                  verdict:
+                    description: What sharing a GPU does to it. One that is Harmful gets a GPU to itself.
+                    enum:
+                    - Harmless
+                    - Slower
+                    - Harmful
+                    type: string
+                required:
+                - message
+                - verdict
+                type: object
+              days:
+                default: []
+                description: The last days on which it ran.
+                items:
+                  properties:
+                    peakBytes:
+                      format: int64
+                      type: integer
+                    peakUtilization:
+                      description: In percent.
+                      format: int32
+                      nullable: true
+                      type: integer
+                    start:
+                      format: date-time
+                      type: string
+                  required:
+                  - peakBytes
+                  - start
+                  type: object
+                type: array
+              held:
+                default: ""
+                description: The memory that a pod has of one GPU, and the most that one has used.
+                type: string
+              peak:
+                default: ""
+                type: string
+              recommendation:
+                nullable: true
+                properties:
+                  mig:
+                    description: The smallest profile that would have held its peak.
+                    nullable: true
+                    type: string
+                  share:
+                    description: The memory of the smallest share that would have.
+                    nullable: true
+                    type: string
+                type: object
+              runs:
+                default: []
+                description: The last that succeeded, alone and with neighbours.
+                items:
+                  properties:
+                    neighbours:
+                      default: 0.0
+                      description: On its GPU, on average.
+                      format: double
+                      type: number
+                    seconds:
+                      default: 0.0
+                      format: double
+                      type: number
+                  type: object
+                type: array
+            type: object
+        required:
+        - spec
+        title: GpuProfile
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpuusages.berth.dev
+spec:
+  group: berth.dev
+  names:
+    kind: GpuUsage
+    plural: gpuusages
+    singular: gpuusage
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.measuredAt
+      name: Measured
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: What a node's agent has measured of the GPUs that pods hold.
+        properties:
+          spec:
+            description: It has its node's name.
+            properties:
+              reportSeconds:
+                default: 0
+                description: The most time between two reports while any GPU is held.
+                format: int32
+                type: integer
+            type: object
+          status:
+            nullable: true
+            properties:
+              holders:
+                default: []
+                items:
+                  description: >-
+                    One pod on one GPU. Utilisation is the card's, in percent of the time, and is
+                    not measured in MIG mode.
+                  properties:
+                    ended:
+                      description: Such a pod is in one report.
+                      type: boolean
+                    gpu:
+                      type: string
+                    heldBytes:
+                      description: What it has, and the most that it was seen to use.
+                      format: int64
+                      type: integer
+                    lastBusy:
+                      description: Absent if it never has been.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    namespace:
+                      type: string
+                    neighbours:
+                      description: The other pods that took turns with it, summed over the samples.
+                      format: int64
+                      type: integer
+                    peakBytes:
+                      format: int64
+                      type: integer
+                    peakUtilization:
+                      description: The highest between two reports, while it had the card to itself.
+                      format: int32
+                      nullable: true
+                      type: integer
+                    pod:
+                      type: string
+                    samples:
+                      format: int64
+                      type: integer
+                    since:
+                      format: date-time
+                      type: string
+                    utilization:
+                      description: Since the last report, divided among the pods that use the card.
+                      format: int32
+                      nullable: true
+                      type: integer
+                  required:
+                  - gpu
+                  - heldBytes
+                  - namespace
+                  - neighbours
+                  - peakBytes
+                  - pod
+                  - samples
+                  - since
+                  type: object
+                type: array
+              measuredAt:
+                format: date-time
+                type: string
+            required:
+            - measuredAt
+            type: object
+        required:
+        - spec
+        title: GpuUsage
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: savingsreports.berth.dev
+spec:
+  group: berth.dev
+  names:
+    kind: SavingsReport
+    plural: savingsreports
+    shortNames:
+    - savings
+    singular: savingsreport
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.consolidates
+      name: Consolidates
+      type: boolean
+    - jsonPath: .status.podsToMove
+      name: Pods to move
+      type: integer
+    - jsonPath: .status.nodesToFree
+      name: Nodes to free
+      type: integer
+    - jsonPath: .status.gpusToFree
+      name: GPUs to free
+      type: integer
+    - jsonPath: .status.idleGpus
+      name: Idle GPUs
+      type: integer
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: What consolidation would save, and which GPUs are held and idle.
+        properties:
+          spec:
+            description: As the controller is set.
+            properties:
+              consolidates:
+                default: false
+                description: Otherwise the steps are only what it would do.
+                type: boolean
+            type: object
+          status:
+            description: Each list has at most its first 200 entries.
+            nullable: true
+            properties:
+              gpusToFree:
+                default: 0
+                format: int64
+                type: integer
+              idle:
+                default: []
+                description: The longest idle first.
+                items:
+                  description: One pod's hold on one GPU.
+                  properties:
+                    gpu:
+                      type: string
+                    job:
+                      description: "For a pod that a queue manages: its job, as KIND/NAME, and its LocalQueue."
+                      nullable: true
+                      type: string
+                    namespace:
+                      type: string
+                    node:
+                      type: string
+                    pod:
+                      type: string
+                    queue:
+                      nullable: true
+                      type: string
+                    since:
+                      format: date-time
+                      type: string
+                  required:
+                  - gpu
+                  - namespace
+                  - node
+                  - pod
+                  - since
+                  type: object
+                type: array
+              idleGpus:
+                default: 0
+                format: int64
+                type: integer
+              nodesToFree:
+                default: 0
+                format: int64
+                type: integer
+              podsToMove:
+                default: 0
+                format: int64
+                type: integer
+              steps:
+                default: []
+                description: Those that have yet to begin.
+                items:
+                  properties:
+                    empties:
+                      description: Nodes, or else the step makes room for a Workload.
+                      items:
+                        type: string
+                      type: array
+                    makesRoomFor:
+                      nullable: true
+                      type: string
+                    moves:
+                      default: []
+                      items:
+                        properties:
+                          from:
+                            default: []
+                            items:
+                              type: string
+                            type: array
+                          to:
+                            default: []
+                            items:
+                              type: string
+                            type: array
+                          workload:
+                            default: ""
+                            type: string
+                        type: object
+                      type: array
+                    waitsFor:
+                      description: What holds it back.
+                      nullable: true
+                      type: string
+                  type: object
+                type: array
+            type: object
+        required:
+        - spec
+        title: SavingsReport
+        type: object
+    served: true
+    storage: true

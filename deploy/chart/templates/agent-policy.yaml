@@ -48,3 +48,23 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata: {name: berth-agent-addresses}
 spec: {policyName: berth-agent-addresses, validationActions: [Deny]}
+---
+# Nor to its own measurements.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: berth-agent-usage}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [berth.dev], apiVersions: ["*"], resources: [gpuusages], operations: [CREATE, UPDATE]}
+  matchConditions:
+    - name: by-an-agent
+      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:berth-agent"
+  validations:
+    - message: an agent may write only the GpuUsage of its own node
+      expression: object.metadata.name == request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("-")
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: berth-agent-usage}
+spec: {policyName: berth-agent-usage, validationActions: [Deny]}

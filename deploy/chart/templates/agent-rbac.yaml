@@ -14,4 +14,5 @@ rules:
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [patch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims/driver], resourceNames: [dra.net], verbs: ["associated-node:patch"]}
   - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, create, delete]}
+  - {apiGroups: [berth.dev], resources: [gpuusages], verbs: [get, create, patch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, get, update]}

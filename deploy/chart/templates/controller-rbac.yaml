@@ -10,6 +10,9 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+  - {apiGroups: [berth.dev], resources: [gpuusages], verbs: [list, watch]}
+  - {apiGroups: [berth.dev], resources: [gpuprofiles, savingsreports], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
   - {apiGroups: [trainer.kubeflow.org], resources: [clustertrainingruntimes, trainingruntimes], verbs: [get]}
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list, watch]}

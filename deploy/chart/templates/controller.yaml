@@ -44,6 +44,16 @@ spec:
             - --config=/etc/berth/config.yaml
             - --kinds=/etc/berth/kinds.yaml
             - --metrics-address=0.0.0.0:8080
+            - --idle-after={{ .Values.sizing.idleAfter }}
+            {{- with .Values.consolidation }}
+            - --consolidation-interval={{ .interval }}
+            - --consolidation-min-age={{ .minAge }}
+            - --consolidation-pods-per-node={{ int .podsPerNode }}
+            - --consolidation-pods-per-hour={{ int .podsPerHour }}
+            {{- if .enabled }}
+            - --consolidate
+            {{- end }}
+            {{- end }}
             {{- if not .Values.queue.enabled }}
             - --no-queue
             {{- end }}

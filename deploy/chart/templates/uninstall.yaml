@@ -9,7 +9,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: berth-uninstall, annotations: {{ $hook }}}
 rules:
-  - {apiGroups: [""], resources: [namespaces, pods], verbs: [list, patch]}
+  - {apiGroups: [""], resources: [namespaces, nodes, pods], verbs: [list, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [admissionchecks, clusterqueues, resourceflavors, topologies, workloads], verbs: [list, patch]}
 ---

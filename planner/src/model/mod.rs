@@ -90,6 +90,8 @@ pub struct Settings {
     pub past_usage: Option<PastUsage>,
     /// Whether nothing is admitted until the pods of all that was admitted are ready.
     pub one_at_a_time: bool,
+    /// Whether a lack of room goes unexplained, which is faster.
+    pub is_terse: bool,
 }
 
 /// When a queue may take from another. Its share is counted with the workload that waits.

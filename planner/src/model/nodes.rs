@@ -22,14 +22,16 @@ pub struct Node {
     pub own: Vec<String>,
     /// By card: the device plugin's devices that containers have.
     pub in_use: Vec<(usize, Offer)>,
+    /// Whether its work was moved away, for it to be given back. It is used last.
+    pub is_emptied: bool,
 }
 
 impl PartialEq for Node {
     fn eq(&self, other: &Self) -> bool {
-        let Self { labels, taints, allocatable, hardware, own, in_use } = self;
+        let Self { labels, taints, allocatable, hardware, own, in_use, is_emptied } = self;
         Arc::ptr_eq(hardware, &other.hardware)
-            && (labels, taints, allocatable, own, in_use)
-                == (&other.labels, &other.taints, &other.allocatable, &other.own, &other.in_use)
+            && (labels, taints, allocatable, own, in_use, is_emptied)
+                == (&other.labels, &other.taints, &other.allocatable, &other.own, &other.in_use, &other.is_emptied)
     }
 }
 

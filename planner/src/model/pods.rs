@@ -32,6 +32,8 @@ pub struct Needs {
     pub node_terms: Vec<Terms>,
     pub tolerations: Vec<Toleration>,
     pub ports: Vec<Port>,
+    /// What must stay free beside it when it is placed.
+    pub headroom: Resources,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,6 +67,8 @@ pub struct DeviceAsk {
     pub tolerations: Vec<Toleration>,
     /// It takes nothing from others.
     pub is_admin: bool,
+    /// If it is for a share, that must be all of its card.
+    pub is_solitary: bool,
     /// Those of [`Wants::constraints`] that hold for it.
     pub constraints: Vec<usize>,
 }
@@ -122,12 +126,26 @@ pub struct Company {
     pub attracts: Vec<PodTerm>,
     pub repels: Vec<PodTerm>,
     pub spreads: Vec<Spread>,
+    /// Like `repels` and `spreads`, where there is room to keep to them.
+    pub avoids: Vec<PodTerm>,
+    pub evens: Vec<Spread>,
 }
 
 impl Company {
     /// Whether it asks nothing of other pods.
     pub fn is_alone(&self) -> bool {
         self.attracts.is_empty() && self.repels.is_empty() && self.spreads.is_empty()
+    }
+
+    /// Whether it would rather be apart from some.
+    pub fn has_preferences(&self) -> bool {
+        !self.avoids.is_empty() || !self.evens.is_empty()
+    }
+
+    /// With its preferences as rules.
+    pub(crate) fn insisting(&self) -> Self {
+        let (repels, spreads) = ([&self.repels[..], &self.avoids].concat(), [&self.spreads[..], &self.evens].concat());
+        Self { repels, spreads, avoids: Vec::new(), evens: Vec::new(), ..self.clone() }
     }
 }
 

@@ -1,6 +1,6 @@
 use std::{collections::BTreeMap, time::Duration};
 
-use crate::{Amount, Budget, Labels, Requirement, Taint, Toleration};
+use crate::{Amount, Budget, Labels, Requirement, Resources, Taint, Toleration};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Flavor {
@@ -11,6 +11,19 @@ pub struct Flavor {
     pub topology: Option<String>,
     /// Whether nodes are added for pods that wait. Absent for whatever the cluster does.
     pub is_elastic: Option<bool>,
+    pub packing: Packing,
+    /// What its workloads leave free on each node.
+    pub headroom: Resources,
+}
+
+/// Which node a pod gets, of those where it fits.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Packing {
+    /// The one where it leaves the least that the demand cannot use.
+    #[default]
+    LeastStranded,
+    MostAllocated,
+    Spread,
 }
 
 /// A member of a tree of cohorts. A ClusterQueue is one too, with no members of its own.

@@ -57,6 +57,8 @@ pub struct Holding {
     pub pods_ready: bool,
     /// Whether it has been evicted, and will give the quota up.
     pub leaving: bool,
+    /// Whether its pods are being taken to the nodes of its admission, which are kept for them meanwhile.
+    pub is_moving: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -39,8 +39,10 @@ struct Choice {
 #[derive(Clone)]
 struct Candidate {
     take: Take,
-    /// 0 for one that a pod is not steered to by its rail.
+    /// 0 for one that a pod cannot be steered to by its rail.
     rail: Rails,
+    /// Whether its neighbours matter, as they do not to a part of a card.
+    is_undivided: bool,
     /// It is selected, and cannot be had. That matters to a request for all.
     is_barred: bool,
 }
@@ -89,6 +91,10 @@ impl Program {
         self.requests.is_empty()
     }
 
+    pub fn choices(&self) -> impl Iterator<Item = Vec<Take>> {
+        self.requests.iter().flatten().map(|it| it.candidates.iter().map(|it| it.take.clone()).collect())
+    }
+
     /// Only devices on the rails `within` are taken, of those that are steered.
     pub fn search(&self, hardware: &Hardware, used: &[Take], within: Rails) -> Option<Vec<Take>> {
         let mut search = Search::new(self, hardware, used, within);
@@ -118,6 +124,7 @@ impl Program {
         let search = Search::new(self, hardware, used, Rails::MAX);
         let of_request = |choices: &Vec<Choice>| {
             let all = || choices.iter().filter(|it| it.count.is_some() && !it.is_admin).flat_map(|it| &it.candidates);
+            let all = || all().filter(|it| it.is_undivided);
             let free = all().filter(|it| search.may_take(it, false)).fold(0, |rails, it| rails | it.rail);
             all().any(|it| it.rail != 0).then_some(free)
         };
@@ -134,10 +141,12 @@ impl Choice {
             let card = device.part.as_ref().map(|it| &hardware.cards[it.0]);
             let is_absent =
                 card.is_some_and(|it| it.has_failed || it.is_flexible && ask.count.is_none() && !is_undivided);
-            let take = Take { device: index, amounts: amounts(device, ask).filter(|_| !is_absent)? };
+            let is_crowded =
+                ask.is_solitary && matches!(device.part, Some((_, Offer { part: Part::Slot { of: 2.., .. }, .. })));
+            let take = Take { device: index, amounts: amounts(device, ask).filter(|_| !is_absent && !is_crowded)? };
             let is_barred = !device.taints.iter().all(|taint| ask.tolerations.iter().any(|it| it.tolerates(taint)));
-            let rail = if is_undivided && ask.limit.is_none() && ask.count.is_some() { rail_of(device) } else { 0 };
-            Some(Candidate { take, rail, is_barred })
+            let rail = if ask.limit.is_none() && ask.count.is_some() { rail_of(device) } else { 0 };
+            Some(Candidate { take, rail, is_undivided, is_barred })
         };
         Self {
             candidates: selected.iter().copied().filter_map(candidate).collect(),
@@ -160,7 +169,8 @@ fn amounts(device: &Device, ask: &DeviceAsk) -> Option<Vec<u128>> {
             Some(amount) if device.is_shared => round(amount, &capacity.sizes)?,
             amount => amount.or(capacity.default).unwrap_or(capacity.total),
         };
-        (amount <= capacity.total).then_some(amount.0)
+        let is_all = ask.is_solitary && device.part.is_some();
+        (amount <= capacity.total).then_some(if is_all { capacity.total.0 } else { amount.0 })
     };
     let all = device.capacity.iter().map(amount).collect::<Option<Vec<_>>>()?;
     // One more entry marks a share, even of a device that has no capacity.
@@ -234,7 +244,7 @@ impl<'a> Search<'a> {
         values[device].is_some() && self.chosen[rule].iter().all(|it| (values[*it] != values[device]) == *is_distinct)
     }
 
-    fn may_take(&self, Candidate { take, rail, is_barred }: &Candidate, is_admin: bool) -> bool {
+    fn may_take(&self, Candidate { take, rail, is_barred, .. }: &Candidate, is_admin: bool) -> bool {
         if *is_barred || rail & !self.within != 0 {
             return false;
         }

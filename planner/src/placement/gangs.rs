@@ -3,12 +3,20 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use super::{Cluster, NodeId, Wish, site::Seat};
-use crate::{Key, Name};
+use crate::{Key, Name, Time};
 
 pub(super) struct Gang {
     /// Each with the node of each of its seats. Its count is of the pods that are still to run.
     pub sets: Vec<(Wish, Vec<NodeId>)>,
-    is_promised: bool,
+    tenure: Tenure,
+}
+
+/// How a gang holds its seats.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Tenure {
+    /// Absent for a promise.
+    pub since: Option<Time>,
+    pub is_moving: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,7 +46,8 @@ pub struct SeatReport {
 
 impl Cluster {
     /// A seat that stays on its node keeps its rails and its right. Returns whether any room may have come free.
-    pub fn set_gang(&mut self, key: &Arc<Key>, sets: Vec<(Wish, &[Name])>, is_promised: bool) -> bool {
+    pub fn set_gang(&mut self, key: &Arc<Key>, sets: Vec<(Wish, &[Name])>, tenure: Tenure) -> bool {
+        let (is_promised, since) = (tenure.since.is_none(), tenure.since.unwrap_or(Time::MAX));
         let old = self.gangs.remove(key);
         if old.is_none() && sets.is_empty() {
             return false;
@@ -46,7 +55,7 @@ impl Cluster {
         let sets = Vec::from_iter(
             sets.into_iter().map(|(wish, all)| (wish, Vec::from_iter(all.iter().map(|it| self.id(it))))),
         );
-        if old.as_ref().is_some_and(|old| old.is_promised == is_promised && old.sets == sets) {
+        if old.as_ref().is_some_and(|old| old.tenure == tenure && old.sets == sets) {
             self.gangs.extend(old.map(|old| (key.clone(), old)));
             return false;
         }
@@ -57,7 +66,8 @@ impl Cluster {
                     return true;
                 };
                 let new = new.filter(|it| it.1.get(seat.index) == Some(&id));
-                new.into_iter().for_each(|it| (seat.ask, seat.is_promised) = (it.0.ask.clone(), is_promised));
+                new.into_iter()
+                    .for_each(|it| (seat.ask, seat.is_promised, seat.since) = (it.0.ask.clone(), is_promised, since));
                 new.is_some() && stay.insert((seat.set, seat.index))
             });
         }
@@ -69,6 +79,7 @@ impl Cluster {
                     set,
                     index,
                     is_promised,
+                    since,
                     is_open: false,
                     ..Seat::new(&wish.ask, 0)
                 };
@@ -79,13 +90,15 @@ impl Cluster {
             let own = |seat: &Seat| seat.gang.as_ref() == Some(key) && seat.set == set;
             let kept = nodes.iter().flat_map(|it| &self.sites[*it].seats).find(|it| own(it) && it.rails != 0);
             let rails = kept.map(|it| it.rails).or_else(|| self.common_rails(&wish.ask, nodes)).unwrap_or(0);
-            for id in BTreeSet::from_iter(nodes) {
-                let new = self.touch(*id).seats.iter_mut().filter(|it| own(it) && !stay.contains(&(set, it.index)));
-                new.for_each(|it| (it.rails, it.is_open) = (rails, true));
+            let takes_parts = self.takes_parts(wish);
+            for (index, id) in nodes.iter().enumerate().filter(|it| !stay.contains(&(set, it.0))) {
+                let rails = takes_parts.then(|| self.card_for(wish, *id)).flatten().unwrap_or(rails);
+                let new = self.touch(*id).seats.iter_mut().rfind(|it| own(it) && it.index == index);
+                new.into_iter().for_each(|it| (it.rails, it.is_open) = (rails, true));
             }
         }
         if !sets.is_empty() {
-            self.gangs.insert(key.clone(), Gang { sets, is_promised });
+            self.gangs.insert(key.clone(), Gang { sets, tenure });
             self.dirty_gangs.insert((**key).clone());
         }
         old.is_some()
@@ -133,7 +146,8 @@ impl Cluster {
             // One that was not steered, as by Kueue, has any seat of its node.
             let any = || (0..sitters[set].len()).find(|it| gang.sets[set].1[*it] == id && sitters[set][*it].is_none());
             let seat = if member.seat.is_some() { seat } else { any() };
-            to_come[set] = to_come[set].saturating_sub(u32::from(seat.is_some() || pod.is_bound));
+            to_come[set] =
+                to_come[set].saturating_sub(u32::from(seat.is_some() || pod.is_bound && !gang.tenure.is_moving));
             seat.into_iter().for_each(|seat| sitters[set][seat] = Some(name));
         }
         let is_own = |seat: &Seat| seat.gang.as_deref() == Some(key);

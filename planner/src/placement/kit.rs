@@ -24,6 +24,8 @@ pub struct Kit {
     /// The device plugin's names.
     resources: BTreeSet<String>,
     pub rails: Rails,
+    /// By card: the device that is all of it, or else any.
+    pub card_devices: Vec<Option<usize>>,
     /// Sets of rails that are neighbours, the closest first.
     windows: Vec<Rails>,
     /// By selector, then by device.
@@ -75,7 +77,13 @@ impl Kit {
         windows.retain(|it| *it != 0);
         windows.sort_by_key(|it| (numa_nodes.values().filter(|numa| *numa & it != 0).count(), it.count_ones(), *it));
         windows.dedup();
+        let of_card = |card| {
+            let parts =
+                devices().enumerate().filter_map(|(at, it)| Some((at, it.part.as_ref().filter(|it| it.0 == card)?)));
+            parts.min_by_key(|(_, it)| it.1.part != Part::Whole || it.1.replica.is_some()).map(|it| it.0)
+        };
         Self {
+            card_devices: (0..hardware.cards.len()).map(of_card).collect(),
             nodes: 0,
             by_id: by_id.collect(),
             resources: devices().filter_map(|it| it.part.as_ref()?.1.resource.clone()).collect(),
@@ -116,7 +124,16 @@ impl Kit {
     }
 
     fn all_of(&self, card: usize) -> Option<Take> {
-        self.find(|it| it.0 == card && it.1.part == Part::Whole).or_else(|| self.find(|it| it.0 == card))
+        Some(Take { device: (*self.card_devices.get(card)?)?, amounts: Vec::new() })
+    }
+
+    /// Of the kind that has this name as a limit, the last first.
+    pub fn idle_cards(&self, used: &[Take], resource: &str) -> impl Iterator<Item = Take> {
+        let Hardware { devices, cards, .. } = &*self.hardware;
+        let is_idle = move |card| used.iter().all(|it| devices[it.device].part.as_ref().is_none_or(|it| it.0 != card));
+        let all =
+            cards.iter().enumerate().rev().filter(move |it| !it.1.has_failed && it.1.model.kind.resource() == resource);
+        all.filter(move |it| is_idle(it.0)).filter_map(|it| self.all_of(it.0))
     }
 
     fn find(&self, is_it: impl Fn(&(usize, Offer)) -> bool) -> Option<Take> {
@@ -172,6 +189,11 @@ impl Solving<'_> {
         self.solver.program.usable(self.hardware, used)
     }
 
+    /// By alternative: all that it could take.
+    pub fn choices(&self) -> Vec<Vec<Take>> {
+        self.solver.program.choices().collect()
+    }
+
     /// On the rails that it prefers if it can, and otherwise on the closest.
     pub fn pick(&mut self, used: &[Take], preferred: Rails, within: Rails) -> Option<Pick> {
         if self.solver.program.is_empty() {
@@ -191,8 +213,12 @@ impl Solving<'_> {
 
     fn search(&self, used: &[Take], preferred: Rails, within: Rails) -> Option<Pick> {
         let search = |rails| self.solver.program.search(self.hardware, used, rails);
+        let Some(usable) = self.usable(used) else {
+            // Parts of cards are steered only to a card that was chosen for them.
+            let chosen = Some(preferred & within).filter(|it| *it != 0).and_then(search).map(|it| self.on_rails(it));
+            return chosen.or_else(|| Some(Pick { takes: search(within)?, rails: 0 }));
+        };
         let anywhere = search(within)?;
-        let Some(usable) = self.usable(used) else { return Some(Pick { takes: anywhere, rails: 0 }) };
         // Of like windows the first is the one that breaks up the least.
         let around = |window: Rails| self.windows.iter().find(|it| **it != window && *it & window == window);
         let mut windows = self.windows.to_vec();
@@ -200,10 +226,13 @@ impl Solving<'_> {
             like.sort_by_key(|it| around(*it).map(|around| (around & usable).count_ones()));
         }
         let tries = [preferred].into_iter().chain(windows).chain([Rails::MAX]).map(|it| it & usable & within);
-        let takes = tries.filter(|it| *it != 0).find_map(search).unwrap_or(anywhere);
+        Some(self.on_rails(tries.filter(|it| *it != 0).find_map(search).unwrap_or(anywhere)))
+    }
+
+    fn on_rails(&self, takes: Vec<Take>) -> Pick {
         let devices = takes.iter().map(|it| &self.hardware.devices[it.device]);
         let by_dra = devices.filter(|it| it.part.as_ref().is_none_or(|it| it.1.resource.is_none()));
-        Some(Pick { rails: by_dra.fold(0, |all, it| all | rail_of(it)), takes })
+        Pick { rails: by_dra.fold(0, |all, it| all | rail_of(it)), takes }
     }
 
     /// How many such pods there are devices for.

@@ -38,7 +38,7 @@ impl Cluster {
                 let mates = (0..wishes.len()).filter(is_mate).flat_map(|it| kept[it].iter().flatten().copied());
                 let (run, part, domains) = next_part(wish, &tree, &kept[set], first, mates.collect());
                 let nodes = domains.into_iter().find_map(|it| trial.group(&[&part], it)).ok_or(set)?.remove(0);
-                trial.seat(&wish.ask, &nodes);
+                trial.seat(wish, &nodes);
                 kept[set][run]
                     .iter_mut()
                     .filter(|it| it.is_none())

@@ -4,6 +4,8 @@
 //! nodes, pods, claims, gangs' seats ──► Site (one node's rooms) ──► log ──► View (one kind of pod, on every node)
 //!                                          │                                  │
 //!                                   Kit (like machines' devices)        Tree (a topology) ──► nodes for a gang
+//!
+//!                                                                log ──► Market (what is free, priced) ──► node for a pod
 //! ```
 //!
 //! An event only marks its node. A gang's seats take up room from the moment it is decided, until its pods do. A search
@@ -12,8 +14,13 @@
 mod allocator;
 mod company;
 mod gangs;
+mod gauge;
 mod kit;
+mod market;
+mod measure;
 mod mend;
+mod moves;
+mod pack;
 mod place;
 mod room;
 mod shortage;
@@ -30,21 +37,25 @@ use std::{
 pub use allocator::RAIL;
 use allocator::Rails;
 use gangs::Gang;
-pub use gangs::{SeatReport, SeatState};
+pub use gangs::{SeatReport, SeatState, Tenure};
 use kit::Kit;
+use market::Market;
+pub use measure::Fill;
 pub use mend::Kept;
+pub use pack::Policy;
 pub use place::{Seats, Wish};
 pub use shortage::{Lack, Shortage};
 use site::{Site, Surroundings};
 use tree::Tree;
 use view::View;
 
-use crate::{Allocation, Company, Key, Labels, Name, Needs, Node, Pod, PodTerm, Wants};
+use crate::{Allocation, Company, Key, Labels, Name, Needs, Node, Pod, PodTerm, Time, Wants};
 
 /// The least recently used view goes when there are more.
 const MOST_VIEWS: usize = 256;
 
 pub type NodeId = usize;
+type ViewKey = (Arc<Needs>, Rails, Book);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Book {
@@ -86,9 +97,11 @@ pub struct Cluster {
     dirty_gangs: BTreeSet<Key>,
     /// The nodes that have changed, after this many that are forgotten.
     log: (u64, Vec<NodeId>),
-    views: BTreeMap<(Arc<Needs>, Rails, Book), View>,
+    views: BTreeMap<ViewKey, View>,
     uses: u64,
     trees: Vec<Arc<Tree>>,
+    market: Market,
+    pub now: Time,
 }
 
 fn kit_of<'a>(kits: &'a mut BTreeMap<usize, Kit>, site: &Site) -> Option<&'a mut Kit> {
@@ -106,6 +119,10 @@ impl Cluster {
 
     pub fn node_of_pod(&self, key: &Key) -> Option<&str> {
         Some(self.name(*self.pods.get(key)?))
+    }
+
+    pub fn labels_of_pod(&self, key: &Key) -> Option<&Labels> {
+        Some(&self.sites[*self.pods.get(key)?].pods[key].company.labels)
     }
 
     pub fn node_of_claim(&self, key: &Key) -> Option<&str> {
@@ -130,6 +147,7 @@ impl Cluster {
             unused.map(|it| self.kits.remove(&it));
         }
         site.node = node;
+        self.market.declassify(id);
         self.touch(id);
         has_changed
     }
@@ -213,7 +231,7 @@ impl Cluster {
     }
 
     /// Brings a view up to date, and returns its key.
-    fn prepare(&mut self, needs: &Arc<Needs>, within: Rails, book: Book) -> (Arc<Needs>, Rails, Book) {
+    fn prepare(&mut self, needs: &Arc<Needs>, within: Rails, book: Book) -> ViewKey {
         self.settle();
         let key = (needs.clone(), within, book);
         if self.views.len() >= MOST_VIEWS && !self.views.contains_key(&key) {

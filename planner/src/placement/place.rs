@@ -3,18 +3,21 @@
 use std::{cmp::Reverse, collections::BTreeSet, iter, sync::Arc};
 
 use super::{
-    Ask, Book, Cluster, NodeId, SeatState,
+    Ask, Book, Cluster, NodeId, SeatState, ViewKey,
     allocator::Rails,
     kit_of,
+    pack::{Policy, Taste},
     site::Seat,
     tree::{Domain, Tree, WHOLE},
 };
-use crate::{Reach, TopologyRequest};
+use crate::{Packing, Reach, TopologyRequest};
 
 /// How many domains of a level, first nodes, or sets of rails are tried, where counting alone cannot tell which will do.
 const MOST_DOMAINS: usize = 64;
 const MOST_STARTS: usize = 32;
 const MOST_RAILS: usize = 4;
+/// The pods of a larger set are not weighed one by one.
+const MOST_WEIGHED: u32 = 256;
 
 /// The pods of one set.
 #[derive(Clone, PartialEq)]
@@ -24,6 +27,30 @@ pub struct Wish {
     pub count: u32,
     pub topology: TopologyRequest,
     pub levels: Arc<[String]>,
+    pub policy: Policy,
+}
+
+impl Wish {
+    /// Whether each pod may go anywhere, without regard to where the others are.
+    fn is_scattered(&self) -> bool {
+        let TopologyRequest { reach, slices, group, .. } = &self.topology;
+        let is_spread = self.policy.packing == Packing::Spread && *reach == Reach::Unstated && group.is_none();
+        slices.is_empty() && (self.count == 1 || *reach == Reach::Unconstrained || is_spread)
+    }
+
+    fn insisting(&self) -> Self {
+        let Ask { needs, company, shared } = &*self.ask;
+        Self {
+            ask: Ask { needs: needs.clone(), company: company.insisting().into(), shared: shared.clone() }.into(),
+            ..self.clone()
+        }
+    }
+
+    /// Pods that cannot be as far apart as they would like are at least not packed.
+    fn spreading(&self) -> Self {
+        let packing = if self.ask.company.has_preferences() { Packing::Spread } else { self.policy.packing };
+        Self { policy: Policy { packing, ..self.policy }, ..self.clone() }
+    }
 }
 
 /// By pod set: the node of each pod, in the order of their ranks.
@@ -35,6 +62,7 @@ pub(super) struct Trial<'a> {
     pub book: Book,
     /// Nodes that it may not use.
     pub closed: &'a BTreeSet<NodeId>,
+    pub taste: Taste,
     within: Rails,
     seated: Vec<NodeId>,
 }
@@ -42,6 +70,38 @@ pub(super) struct Trial<'a> {
 impl Cluster {
     /// Fails with the index of a wish that found no room.
     pub(super) fn place(&mut self, wishes: &[Wish], book: Book, closed: &BTreeSet<NodeId>) -> Result<Seats, usize> {
+        // One pod by itself is weighed against every node.
+        let is_weighed =
+            matches!(wishes, [only] if only.is_scattered() && only.count <= MOST_WEIGHED && self.is_loner(&only.ask));
+        let may_be_choosy =
+            book == Book::Both && wishes.iter().all(|it| !matches!(it.topology.reach, Reach::Preferred(_)));
+        let has_preferences = wishes.iter().any(|it| it.ask.company.has_preferences());
+        let taste = (may_be_choosy && (!is_weighed || has_preferences)).then(|| self.first_taste(wishes)).flatten();
+        let choosy = taste.and_then(|taste| self.place_with(wishes, book, closed, taste).ok());
+        choosy.map_or_else(|| self.place_with(wishes, book, closed, Taste::Any), Ok)
+    }
+
+    pub(super) fn place_with(
+        &mut self,
+        wishes: &[Wish],
+        book: Book,
+        closed: &BTreeSet<NodeId>,
+        taste: Taste,
+    ) -> Result<Seats, usize> {
+        if wishes.iter().all(|it| !it.ask.company.has_preferences()) {
+            return self.place_as_asked(wishes, book, closed, taste);
+        }
+        let apart = self.place_as_asked(&Vec::from_iter(wishes.iter().map(Wish::insisting)), book, closed, taste);
+        apart.or_else(|_| self.place_as_asked(&Vec::from_iter(wishes.iter().map(Wish::spreading)), book, closed, taste))
+    }
+
+    fn place_as_asked(
+        &mut self,
+        wishes: &[Wish],
+        book: Book,
+        closed: &BTreeSet<NodeId>,
+        taste: Taste,
+    ) -> Result<Seats, usize> {
         // Those that need others go after them, and otherwise the hardest to place go first.
         let mut order = Vec::from_iter((0..wishes.len()).filter(|it| wishes[*it].count > 0));
         order.sort_by_key(|it| {
@@ -51,6 +111,7 @@ impl Cluster {
             (!ask.company.attracts.is_empty(), !topology.is_binding(), Reverse(size))
         });
         let (mut trial, mut seats) = (Trial::new(self, book, closed), vec![Vec::new(); wishes.len()]);
+        trial.taste = taste;
         while let Some(&first) = order.first() {
             let name = &wishes[first].topology.group;
             let is_with = |it: &mut usize| *it == first || name.is_some() && wishes[*it].topology.group == *name;
@@ -58,7 +119,7 @@ impl Cluster {
             let group = Vec::from_iter(members.iter().map(|it| &wishes[*it]));
             for (index, nodes) in members.iter().zip(trial.on_common_rails(&group).ok_or(first)?) {
                 if !order.is_empty() {
-                    trial.seat(&wishes[*index].ask, &nodes);
+                    trial.seat(&wishes[*index], &nodes);
                 }
                 seats[*index] = nodes;
             }
@@ -71,7 +132,7 @@ impl Cluster {
         let closed = BTreeSet::new();
         let mut trial = Trial::new(self, Book::Soon, &closed);
         for (wish, all) in wishes.iter().zip(seats) {
-            trial.seat(&wish.ask, &Vec::from_iter(all.iter().copied().filter(|it| nodes.contains(it))));
+            trial.seat(wish, &Vec::from_iter(all.iter().copied().filter(|it| nodes.contains(it))));
         }
         trial.holds()
     }
@@ -101,6 +162,12 @@ impl Cluster {
         self.rails_on(nodes[0], ask, common)
     }
 
+    /// Takes off the last seat that is no gang's.
+    pub(super) fn unseat(&mut self, id: NodeId) {
+        let seats = &mut self.touch(id).seats;
+        seats.iter().rposition(|it| it.gang.is_none()).map(|at| seats.remove(at));
+    }
+
     fn rails_on(&mut self, id: NodeId, ask: &Ask, within: Rails) -> Option<Rails> {
         let site = &self.sites[id];
         let mut solving = kit_of(&mut self.kits, site)?.solve(site.node.as_ref()?, &ask.needs.wants);
@@ -116,19 +183,76 @@ impl Drop for Trial<'_> {
 
 impl<'a> Trial<'a> {
     pub fn new(cluster: &'a mut Cluster, book: Book, closed: &'a BTreeSet<NodeId>) -> Self {
-        Self { cluster, book, closed, within: Rails::MAX, seated: Vec::new() }
+        Self { cluster, book, closed, taste: Taste::Any, within: Rails::MAX, seated: Vec::new() }
     }
 
-    pub fn seat(&mut self, ask: &Arc<Ask>, nodes: &[NodeId]) {
-        nodes.iter().for_each(|id| self.cluster.touch(*id).seats.push(Seat::new(ask, 0)));
+    pub fn seat(&mut self, wish: &Wish, nodes: &[NodeId]) {
+        let takes_parts = !nodes.is_empty() && self.cluster.takes_parts(wish);
+        for id in nodes {
+            let rails = takes_parts.then(|| self.cluster.card_for(wish, *id)).flatten();
+            self.cluster.touch(*id).seats.push(Seat::new(&wish.ask, rails.unwrap_or(0)));
+        }
         self.seated.extend(nodes);
     }
 
+    /// Leaves its seats on their nodes.
+    pub fn keep(mut self) {
+        self.seated.clear();
+    }
+
     fn undo(&mut self, kept: usize) {
-        for id in self.seated.drain(kept..) {
-            let seats = &mut self.cluster.touch(id).seats;
-            seats.iter().rposition(|it| it.gang.is_none()).map(|at| seats.remove(at));
+        self.seated.drain(kept..).for_each(|id| self.cluster.unseat(id));
+    }
+
+    /// The market must be up to date, unless any node will do.
+    fn may_use(&self, id: NodeId) -> bool {
+        let market = &self.cluster.market;
+        !self.closed.contains(&id)
+            && (self.taste == Taste::Any || market.stock(id).is_some_and(|it| self.taste.accepts(it, &market.prices)))
+    }
+
+    /// Each pod where it costs the least. `None` if the numbers cannot tell.
+    fn one_by_one(&mut self, wish: &Wish) -> Option<Option<Vec<NodeId>>> {
+        let (kept, mut nodes) = (self.seated.len(), Vec::new());
+        let found = (0..wish.count).try_for_each(|index| {
+            let node = self.cheapest(wish).ok_or(false)?.ok_or(index == 0)?;
+            self.seat(wish, if index + 1 < wish.count { std::slice::from_ref(&node) } else { &[] });
+            nodes.push(node);
+            Ok(())
+        });
+        self.undo(kept);
+        found.map_or_else(|is_sure: bool| is_sure.then_some(None), |()| Some(Some(nodes)))
+    }
+
+    /// For pods that may each go anywhere, and mind no others.
+    fn scatter(&mut self, wish: &Wish) -> Option<Vec<NodeId>> {
+        let is_weighed = self.book == Book::Both && self.within == Rails::MAX && wish.count <= MOST_WEIGHED;
+        let mut nodes = is_weighed.then(|| self.one_by_one(wish)).flatten().unwrap_or_else(|| {
+            let key = self.prepare(wish);
+            let mut fits = Vec::from_iter(self.cluster.views[&key].fits.iter().filter(|it| self.may_use(it.2)));
+            let (wanted, most) = (wish.count as usize, fits.iter().map(|it| it.1).max()?);
+            fits.sort_by_key(|it| self.cluster.sites[it.2].node.iter().any(|it| it.is_emptied));
+            let nodes = match wish.policy.packing {
+                Packing::Spread => {
+                    let round = |round| fits.iter().rev().filter(move |it| it.1 > round).map(|it| it.2);
+                    Vec::from_iter((0..most).flat_map(round).take(wanted))
+                }
+                _ => fits.iter().flat_map(|it| iter::repeat_n(it.2, it.1 as usize)).take(wanted).collect(),
+            };
+            (nodes.len() == wanted).then_some(nodes)
+        })?;
+        if nodes.len() > 1 {
+            let tree = self.cluster.tree(&wish.levels);
+            nodes.sort_by_key(|it| tree.place(*it));
         }
+        Some(nodes)
+    }
+
+    fn prepare(&mut self, wish: &Wish) -> ViewKey {
+        if self.taste != Taste::Any {
+            self.cluster.open_market(None);
+        }
+        self.cluster.prepare(&wish.ask.needs, self.within, self.book)
     }
 
     fn holds(&mut self) -> bool {
@@ -156,25 +280,12 @@ impl<'a> Trial<'a> {
     /// In the tightest domain that the first set's request allows.
     pub fn group(&mut self, group: &[&Wish], outer: Domain) -> Option<Seats> {
         let main = group[0];
-        let key = self.cluster.prepare(&main.ask.needs, self.within, self.book);
+        if group.len() == 1 && outer == WHOLE && main.is_scattered() && self.cluster.is_loner(&main.ask) {
+            return Some(vec![self.scatter(main)?]);
+        }
+        let key = self.prepare(main);
         if self.cluster.views[&key].total < main.count.into() {
             return None;
-        }
-        let is_scattered = main.count == 1 || main.topology.reach == Reach::Unconstrained;
-        if is_scattered
-            && group.len() == 1
-            && outer == WHOLE
-            && main.topology.slices.is_empty()
-            && self.cluster.is_loner(&main.ask)
-        {
-            let fits = self.cluster.views[&key].fits.iter().filter(|it| !self.closed.contains(&it.2));
-            let places = fits.flat_map(|&(_, count, id)| iter::repeat_n(id, count as usize));
-            let mut nodes = Vec::from_iter(places.take(main.count as usize));
-            if nodes.len() > 1 {
-                let tree = self.cluster.tree(&main.levels);
-                nodes.sort_by_key(|it| tree.place(*it));
-            }
-            return (nodes.len() == main.count as usize).then(|| vec![nodes]);
         }
         let tree = self.cluster.tree(&main.levels);
         let depths = match &main.topology.reach {
@@ -185,7 +296,7 @@ impl<'a> Trial<'a> {
         };
         let (layers, pods) = layers(main, &tree);
         depths.rev().find_map(|depth| {
-            let key = self.cluster.prepare(&main.ask.needs, self.within, self.book);
+            let key = self.prepare(main);
             let (view, neighbours) = (&self.cluster.views[&key], self.neighbours(&main.ask));
             let counts = self.counts(view, neighbours.as_ref());
             let rank = |it| (tree.room(it, &counts, &layers), counts(tree.nodes(it)[0]).1, it.index, it.depth);
@@ -208,8 +319,7 @@ impl<'a> Trial<'a> {
     ) -> impl Fn(NodeId) -> (u32, u128) {
         let most = if neighbours.is_some_and(|it| it.is_shy()) { 1 } else { u32::MAX };
         move |id| {
-            let fit =
-                view.fit(id).filter(|_| !self.closed.contains(&id) && neighbours.is_none_or(|it| it.may_allow(id)));
+            let fit = view.fit(id).filter(|_| self.may_use(id) && neighbours.is_none_or(|it| it.may_allow(id)));
             fit.map_or((0, 0), |(idle, count)| (count.min(most), idle.0))
         }
     }
@@ -227,7 +337,7 @@ impl<'a> Trial<'a> {
                 self.within = if index == 0 { within } else { Rails::MAX };
                 let nodes = self.set(group[index], tree, domain);
                 (self.within, seats[index]) = (within, nodes.clone().unwrap_or_default());
-                nodes.map(|nodes| self.seat(&group[index].ask, &nodes))
+                nodes.map(|nodes| self.seat(group[index], &nodes))
             });
             self.undo(kept);
             is_whole.map(|()| seats)
@@ -235,7 +345,7 @@ impl<'a> Trial<'a> {
     }
 
     fn set(&mut self, wish: &Wish, tree: &Tree, domain: Domain) -> Option<Vec<NodeId>> {
-        let key = self.cluster.prepare(&wish.ask.needs, self.within, self.book);
+        let key = self.prepare(wish);
         let (neighbours, (layers, pods)) = (self.neighbours(&wish.ask), layers(wish, tree));
         let counts = self.counts(&self.cluster.views[&key], neighbours.as_ref());
         (tree.room(domain, &counts, &layers) >= pods).then_some(())?;
@@ -273,7 +383,7 @@ impl<'a> Trial<'a> {
         // Counting leaves out the devices of a claim that they share.
         let kept = self.seated.len();
         tries.into_iter().find(|nodes| {
-            self.seat(&wish.ask, if wish.ask.shared.is_empty() { &[] } else { nodes });
+            self.seat(wish, if wish.ask.shared.is_empty() { &[] } else { nodes });
             let holds = self.holds();
             self.undo(kept);
             holds

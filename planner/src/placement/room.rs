@@ -1,6 +1,6 @@
 //! What is taken of one node, and whether a pod fits in the rest.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use berth_layout::is_accelerator;
 
@@ -54,7 +54,7 @@ fn counted<'a>(node: &'a Node, kit: &'a Kit, needs: &'a Needs) -> impl Iterator<
 }
 
 impl Room {
-    fn free(&self, node: &Node, resource: &str) -> Amount {
+    pub fn free(&self, node: &Node, resource: &str) -> Amount {
         let mut free = node.allocatable.get(resource).copied().unwrap_or_default();
         free -= self.taken.get(resource).copied().unwrap_or_default();
         free
@@ -62,12 +62,29 @@ impl Room {
 
     /// Its accelerators that nobody uses. The node with the fewest is filled first.
     pub fn idle(&self, node: &Node, kit: &Kit) -> Amount {
-        let counted = node.allocatable.keys().filter(|it| is_accelerator(it) && !kit.serves(it));
-        counted.fold(kit.idle(&self.devices), |sum, it| sum + self.free(node, it))
+        kit.counted(node).fold(kit.idle(&self.devices), |sum, it| sum + self.free(node, it.0))
     }
 
-    /// How many such pods fit.
+    /// As if the headroom were taken, as far as it is free. That of accelerators is whole cards.
+    pub fn keeping(&self, node: &Node, kit: &Kit, headroom: &Resources) -> Cow<'_, Self> {
+        let mut room = Cow::Borrowed(self);
+        for (resource, amount) in headroom {
+            if is_accelerator(resource) && kit.counted(node).all(|it| it.0 != resource) {
+                let cards = usize::try_from(amount.0.div_ceil(1000)).unwrap_or(usize::MAX);
+                room.to_mut().take(kit.idle_cards(&self.devices, resource).take(cards));
+            } else {
+                *room.to_mut().taken.entry(resource.clone()).or_default() += *amount;
+            }
+        }
+        room
+    }
+
+    /// How many such pods fit, with their headroom.
     pub fn count(&self, node: &Node, kit: &mut Kit, needs: &Needs, within: Rails) -> Result<u32, Miss> {
+        self.keeping(node, kit, &needs.headroom).count_all(node, kit, needs, within)
+    }
+
+    fn count_all(&self, node: &Node, kit: &mut Kit, needs: &Needs, within: Rails) -> Result<u32, Miss> {
         // A limit that the node only counts is told of like any other lack of devices.
         for (request, ask) in needs.wants.requests.iter().enumerate().filter_map(|(at, it)| Some((at, it.first()?))) {
             let Some(resource) = ask.limit.as_ref().filter(|_| kit.is_counted(node, ask)) else { continue };

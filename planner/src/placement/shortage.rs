@@ -47,6 +47,8 @@ pub enum Lack {
     Company,
     /// The room is kept for this workload.
     Kept(Key),
+    /// The planner is [terse](crate::Settings::is_terse).
+    Unexplained,
 }
 
 impl Cluster {

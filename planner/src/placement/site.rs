@@ -10,7 +10,7 @@ use super::{
     kit::Kit,
     room::{Room, is_eligible},
 };
-use crate::{Allocation, Amount, DeviceAsk, Key, Name, Node, Pod, Wants};
+use crate::{Allocation, Amount, DeviceAsk, Key, Name, Node, Pod, Time, Wants};
 
 #[derive(Default)]
 pub struct Site {
@@ -43,6 +43,8 @@ pub struct Seat {
     pub is_open: bool,
     pub sitter: Option<Key>,
     pub state: SeatState,
+    /// When its gang got its quota.
+    pub since: Time,
 }
 
 /// What a site needs to know of the rest.
@@ -54,7 +56,8 @@ pub struct Surroundings<'a> {
 impl Seat {
     pub fn new(ask: &Arc<Ask>, rails: Rails) -> Self {
         let (ask, state) = (ask.clone(), SeatState::Lost);
-        Self { gang: None, set: 0, index: 0, ask, is_promised: true, rails, is_open: true, sitter: None, state }
+        let (gang, sitter, since) = (None, None, Time::MAX);
+        Self { gang, set: 0, index: 0, ask, is_promised: true, rails, is_open: true, sitter, state, since }
     }
 }
 

@@ -96,7 +96,7 @@ impl Planner {
         }
     }
 
-    fn read_meter(&mut self, queue: &Key) -> Option<(&Budget, Spent)> {
+    pub(super) fn read_meter(&mut self, queue: &Key) -> Option<(&Budget, Spent)> {
         let (budget, account) = if queue.namespace.is_empty() {
             self.pools.get_mut(&*queue.name).and_then(|it| Some((it.spec.as_ref()?.budget.as_ref()?, &mut it.account)))
         } else {

@@ -7,6 +7,7 @@ use crate::{
     Key, Time,
     backlog::{Class, ClassId, Rank},
     quota::Name,
+    terrain::Earmark,
 };
 
 /// How often the nodes are chosen again.
@@ -39,6 +40,14 @@ impl Planner {
             self.heads.insert(name.clone(), Head { rank: rank.clone(), due });
             self.next_earmark = Some(self.next_earmark.map_or(due, |it| it.min(due)));
         }
+    }
+
+    /// It holds until the nodes are next chosen.
+    pub(super) fn earmark(&mut self, name: Name, mark: Earmark) {
+        let due = self.now + INTERVAL;
+        self.heads.insert(name.clone(), Head { rank: mark.rank.clone(), due });
+        self.next_earmark = Some(self.next_earmark.map_or(due, |it| it.min(due)));
+        self.terrain.earmarks.insert(name, mark);
     }
 
     pub(super) fn review_earmarks(&mut self) {

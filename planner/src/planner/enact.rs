@@ -103,7 +103,7 @@ impl Planner {
             ends,
             replaced: false,
         };
-        let plan = Plan::new(&admission, shape.demand.pod_sets());
+        let plan = Plan::new(&admission, shape.demand.pod_sets(), false);
         let (stage, decision) = match fits_now {
             false => (Stage::Promised { shape, admission }, None),
             true => (Stage::Decided(shape), Some((key.clone(), Decision::Admit(admission)))),

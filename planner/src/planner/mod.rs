@@ -2,6 +2,7 @@
 
 mod bracket;
 mod clock;
+mod consolidate;
 mod earmarks;
 mod enact;
 mod nominate;
@@ -129,6 +130,7 @@ impl Planner {
     /// each event and at the [deadline](Self::deadline).
     pub fn decide(&mut self, now: Time) -> Vec<(Key, Decision)> {
         self.now = self.now.max(now);
+        self.terrain.cluster.now = self.now;
         if self.marks.is_stale() {
             self.replant();
         }

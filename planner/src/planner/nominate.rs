@@ -66,7 +66,7 @@ impl Planner {
         let proposal = self.propose(name, class, false).ok()?;
         // Its seats are taken while the head is tried, as if it had left already until it is said to stay.
         let (shape, key) = self.first_of(name, class);
-        let plan = Plan::new(&self.admission(name, class, &proposal), shape.demand.pod_sets());
+        let plan = Plan::new(&self.admission(name, class, &proposal), shape.demand.pod_sets(), false);
         self.suppose_seats(&key, plan.as_deref());
         let passes = self.search(name, head, |world, head, _| world.may_pass(&head, (&key, &proposal.load), ends));
         self.suppose_seats(&key, None);

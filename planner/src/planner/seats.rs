@@ -2,13 +2,10 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{
-    Planner,
-    workloads::{Hold, Stage},
-};
+use super::{Planner, workloads::Hold};
 use crate::{
-    Admission, Allocation, Key, Name, Node, Placement, Pod, PodSet, SeatReport, SeatState, Shortage, Terms,
-    placement::{Ask, Book, Kept, Wish},
+    Admission, Allocation, Key, Labels, Name, Node, Placement, Pod, PodSet, SeatReport, SeatState, Shortage, Terms,
+    placement::{Ask, Book, Kept, Tenure, Wish},
     quota,
 };
 
@@ -16,6 +13,7 @@ use crate::{
 pub(super) struct Plan {
     pub admission: Admission,
     pub sets: Vec<PodSet>,
+    is_moving: bool,
 }
 
 /// Which of the workloads that wait for room must be tried again.
@@ -29,9 +27,9 @@ pub(super) enum Stir {
 }
 
 impl Plan {
-    pub fn new(admission: &Admission, sets: &[PodSet]) -> Option<Arc<Self>> {
+    pub fn new(admission: &Admission, sets: &[PodSet], is_moving: bool) -> Option<Arc<Self>> {
         (admission.placement != Placement::Unchecked)
-            .then(|| Self { admission: admission.clone(), sets: sets.into() }.into())
+            .then(|| Self { admission: admission.clone(), sets: sets.into(), is_moving }.into())
     }
 }
 
@@ -88,9 +86,12 @@ impl Planner {
         let seated = holds.into_iter().rfind(|it| it.nodes().is_some()).cloned();
         let wishes = seated.iter().filter_map(|it| it.plan.as_ref()).flat_map(|plan| self.wishes(plan));
         let sets = Vec::from_iter(wishes.zip(seated.iter().filter_map(Hold::nodes).flatten().map(|it| &it[..])));
-        let is_promised = seated.as_ref().is_some_and(|it| matches!(it.stage, Stage::Promised { .. }));
+        let tenure = seated.as_ref().map_or_else(Tenure::default, |it| Tenure {
+            since: it.tenant.since,
+            is_moving: it.plan.iter().any(|it| it.is_moving),
+        });
         let cluster = &mut self.terrain.cluster;
-        let has_freed = cluster.set_gang(&gang, sets, is_promised);
+        let has_freed = cluster.set_gang(&gang, sets, tenure);
         let is_going = is_leaving.is_some_and(|it| cluster.set_leaving(&gang, it) && it);
         if is_leaving.is_none() {
             cluster.see_off(&gang);
@@ -105,12 +106,12 @@ impl Planner {
             plan.and_then(|it| if let Placement::Nodes(nodes) = &it.admission.placement { Some(nodes) } else { None });
         let wishes = plan.into_iter().flat_map(|plan| self.wishes(plan));
         let sets = Vec::from_iter(wishes.zip(nodes.into_iter().flatten().map(|it| &it[..])));
-        self.terrain.cluster.set_gang(key, sets, true);
+        self.terrain.cluster.set_gang(key, sets, Tenure::default());
         self.terrain.cluster.set_leaving(key, plan.is_some());
     }
 
     /// In the order of the admission's sets.
-    fn wishes(&self, Plan { admission, sets }: &Plan) -> Vec<Wish> {
+    fn wishes(&self, Plan { admission, sets, .. }: &Plan) -> Vec<Wish> {
         let wish = |it: &crate::Assignment| {
             let unknown = PodSet { name: it.pod_set.clone(), ..PodSet::default() };
             let names = BTreeSet::from_iter(it.usage.iter().map(|it| &it.0.flavor));
@@ -134,12 +135,21 @@ impl Planner {
         self.terrain.cluster.node_of_pod(key)
     }
 
+    pub fn labels_of_pod(&self, key: &Key) -> Option<&Labels> {
+        self.terrain.cluster.labels_of_pod(key)
+    }
+
     pub fn node_of_claim(&self, key: &Key) -> Option<&str> {
         self.terrain.cluster.node_of_claim(key)
     }
 
     pub fn gangs_on(&self, node: &str) -> impl Iterator<Item = &Key> {
         self.terrain.cluster.gangs_on(node).map(|it| &**it)
+    }
+
+    /// Not counting those whose pods have ended for good.
+    pub fn has_seats_on(&self, node: &str) -> bool {
+        self.terrain.cluster.has_seats_on(node)
     }
 
     /// The seats that a workload could go on using if it grew.

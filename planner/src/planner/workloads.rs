@@ -110,6 +110,15 @@ impl Planner {
             return;
         }
         self.arrivals += 1;
+        let sets = match &state {
+            _ if known.is_some() => &[],
+            State::Pending(demand) => demand.pod_sets(),
+            State::Holding(it) => &it.pod_sets[..],
+        };
+        for (pod, count) in sets.iter().filter_map(|it| Some((it.pod.as_ref().filter(|it| it.has_devices)?, it.count)))
+        {
+            self.terrain.cluster.observe(&pod.needs, count);
+        }
         let (local_queue, replaces) = (Key::new(&key.namespace, queue), replaces.filter(|it| *it != key.name));
         let replaces = replaces.map(|name| Key::new(&key.namespace, name));
         let gang = gang.map(|name| Arc::new(Key::new(&key.namespace, name)));
@@ -133,7 +142,8 @@ impl Planner {
                 let (since, ends) =
                     (Some(it.since), it.admitted.zip(run_time).map(|(from, time)| from.saturating_add(time)));
                 let (pool, whole) = (self.pool(&it.admission.cluster_queue).0, self.slots.load(&it.admission));
-                let (gang, plan) = (gang.unwrap_or_else(|| rank.key.clone()), Plan::new(&it.admission, &it.pod_sets));
+                let (gang, plan) =
+                    (gang.unwrap_or_else(|| rank.key.clone()), Plan::new(&it.admission, &it.pod_sets, it.is_moving));
                 let tenant = Tenant {
                     rank: rank.clone(),
                     pool,

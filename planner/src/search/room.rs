@@ -102,10 +102,17 @@ impl World<'_> {
     }
 
     pub(super) fn hopeless(&mut self, party: &Party) -> Option<Shortage> {
-        self.terrain.cluster.hopeless(&party.wishes)
+        (!self.settings.is_terse).then(|| self.terrain.cluster.hopeless(&party.wishes))?
     }
 
     pub(super) fn shortage(&mut self, seeker: &Seeker<'_>, party: &Party, failed: usize) -> Shortage {
+        if self.settings.is_terse {
+            return Shortage {
+                pod_set: party.wishes[failed].name.clone(),
+                lack: Lack::Unexplained,
+                is_permanent: false,
+            };
+        }
         let mut shortage = self.terrain.cluster.shortage(&party.wishes, failed);
         if shortage.lack == Lack::Company && !party.closed.is_empty() {
             let seats = self.terrain.cluster.mend(&party.wishes, party.kept.clone(), Book::Both, &BTreeSet::new());
@@ -160,7 +167,7 @@ impl World<'_> {
 
     /// The nodes that are nearest to having room, in the first flavor that will have some when short jobs have ended.
     pub fn earmark(&mut self, seeker: &Seeker<'_>) -> Option<Earmark> {
-        let (cluster, now, courses) = (&self.terrain.cluster, self.now, &seeker.menu.courses);
+        let (cluster, now) = (&self.terrain.cluster, self.now);
         let is_short = |it: &Tenant| {
             it.since.is_none_or(|it| now < it + SHORT_RUN) || it.ends.is_some_and(|it| it < now + SHORT_RUN)
         };
@@ -170,7 +177,17 @@ impl World<'_> {
             self.pools.values().flat_map(|pool| pool.tenants.values()).filter(|it| is_short(it) && !it.replaced);
         let mut order = Vec::from_iter(tenants.filter_map(|it| Some((emptiest(it)?, it.clone()))));
         order.sort_by_key(|it| it.0);
-        let order = Vec::from_iter(order.into_iter().map(|it| it.1));
+        Some(self.make_way(seeker, &Vec::from_iter(order.into_iter().map(|it| it.1)), false)?.1)
+    }
+
+    /// The gangs of `order` whose leaving would give it a place, and that place. If they `keep_quota`, it must have its own.
+    pub fn make_way(
+        &mut self,
+        seeker: &Seeker<'_>,
+        order: &[Arc<Tenant>],
+        keep_quota: bool,
+    ) -> Option<(BTreeSet<Arc<Key>>, Earmark)> {
+        let courses = &seeker.menu.courses;
         let counts = Vec::from_iter(seeker.pod_sets.iter().map(|it| it.min_count.unwrap_or(it.count).min(it.count)));
         for nth in 0..courses.iter().map(|it| it.options.len()).max().unwrap_or(1) {
             let suitable = |options: &[Choice]| {
@@ -182,17 +199,18 @@ impl World<'_> {
             );
             let party = self.party(seeker, &picks, &counts)?;
             let is_possible = load.iter().all(|&(slot, amount)| amount <= self.forest.potential(seeker.node, slot));
-            if !is_possible || party.is_provisioned || self.seats(&party, Book::Soon).is_ok() {
+            let has_quota = self.forest.fits(quota::Book::Soon, seeker.node, &load);
+            if !is_possible
+                || keep_quota && !has_quota
+                || party.is_provisioned
+                || self.seats(&party, Book::Soon).is_ok()
+            {
                 continue;
             }
-            if let Some(Clearing { seats, .. }) = self.clear(&party, &order) {
-                let binds_all =
-                    self.forest.fits(quota::Book::Soon, seeker.node, &load) || self.forest.holds(seeker.node, &load);
-                return Some(Earmark {
-                    rank: seeker.rank.clone(),
-                    nodes: seats.into_iter().flatten().collect(),
-                    binds_all,
-                });
+            if let Some(Clearing { gangs, seats }) = self.clear(&party, order) {
+                let (nodes, binds_all) =
+                    (seats.into_iter().flatten().collect(), has_quota || self.forest.holds(seeker.node, &load));
+                return Some((gangs, Earmark { rank: seeker.rank.clone(), nodes, binds_all }));
             }
         }
         None

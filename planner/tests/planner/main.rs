@@ -3,9 +3,11 @@
 
 mod audit;
 mod cohorts;
+mod consolidation;
 mod histories;
 mod layouts;
 mod machines;
+mod packing;
 mod placement;
 mod policies;
 mod queueing;

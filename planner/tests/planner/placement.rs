@@ -7,7 +7,7 @@ use berth_planner::*;
 use crate::{machines::*, rig::*};
 
 /// Nodes `n0`, `n1` and so on in the flavor `a`, in racks of these sizes, and a queue `q` with quota to spare.
-fn cluster(racks: &[usize], spec: ClusterQueue) -> Rig {
+pub fn cluster(racks: &[usize], spec: ClusterQueue) -> Rig {
     let mut rig = Rig::new(Settings::default(), [("q", spec)]);
     let all = racks.iter().enumerate().flat_map(|(rack, size)| (0..*size).map(move |_| rack));
     for (index, rack) in all.enumerate() {
@@ -17,7 +17,7 @@ fn cluster(racks: &[usize], spec: ClusterQueue) -> Rig {
     rig
 }
 
-fn roomy() -> ClusterQueue {
+pub fn roomy() -> ClusterQueue {
     queue(None, &[("a", 1000)])
 }
 
@@ -29,7 +29,7 @@ pub fn within(level: &str) -> impl FnOnce(&mut PodShape) {
     |pod| pod.topology.reach = Reach::Required(level.into())
 }
 
-fn on(node: &str) -> impl FnOnce(&mut PodShape) {
+pub fn on(node: &str) -> impl FnOnce(&mut PodShape) {
     |pod| {
         pod.needs.node_terms.push(vec![vec![Requirement { key: NODE_NAME.into(), test: Test::In(vec![node.into()]) }]])
     }
@@ -37,7 +37,7 @@ fn on(node: &str) -> impl FnOnce(&mut PodShape) {
 
 impl Rig {
     /// Devices that something outside the queues has.
-    fn occupy(&mut self, node: &str, devices: &[&str]) {
+    pub fn occupy(&mut self, node: &str, devices: &[&str]) {
         let devices = devices.iter().map(|it| (it.to_string(), Resources::new())).collect();
         self.planner.apply(Event::Claim(
             key(node),
@@ -46,12 +46,12 @@ impl Rig {
     }
 
     /// Its nodes, or else what it lacks.
-    fn place(&mut self, name: &str, job: Job) -> String {
+    pub fn place(&mut self, name: &str, job: Job) -> String {
         self.submit(name, job).settle();
         self.whereabouts(name)
     }
 
-    fn whereabouts(&self, name: &str) -> String {
+    pub fn whereabouts(&self, name: &str) -> String {
         match (self.jobs[name].holding.as_ref().map(|it| &it.admission.placement), &self.jobs[name].reason) {
             (Some(Placement::Nodes(sets)), _) => Vec::from_iter(sets.iter().map(|it| it.join(" "))).join(" | "),
             (Some(other), _) => format!("{other:?}"),
@@ -65,7 +65,7 @@ impl Rig {
         }
     }
 
-    fn rails(&mut self, name: &str) -> Vec<Vec<u32>> {
+    pub fn rails(&mut self, name: &str) -> Vec<Vec<u32>> {
         self.planner.seats(&key(name)).into_iter().map(|it| it.rails).collect()
     }
 }

@@ -197,6 +197,7 @@ impl Rig {
                     admitted,
                     pods_ready: false,
                     leaving: false,
+                    is_moving: false,
                 });
             }
             Decision::Preempt(_) => job.holding.as_mut().unwrap().leaving = true,

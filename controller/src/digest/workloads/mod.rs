@@ -193,8 +193,10 @@ fn owners_labels(workload: &kueue::Workload) -> Vec<(String, String)> {
     };
     let pods = sets.iter().filter(has_terms).filter_map(|it| it.pod_template().ok()?.spec);
     let terms = pods.map(|it| super::company("", Labels::new(), &it));
-    let terms =
-        terms.flat_map(|it| it.attracts.into_iter().chain(it.repels).chain(it.spreads.into_iter().map(|it| it.term)));
+    let terms = terms.flat_map(|it| {
+        let spreads = it.spreads.into_iter().chain(it.evens).map(|it| it.term);
+        it.attracts.into_iter().chain(it.repels).chain(it.avoids).chain(spreads)
+    });
     let named = terms.flat_map(|it| it.pods.unwrap_or_default()).flat_map(|Requirement { key, test }| {
         let values = if let Test::In(values) = test { values } else { Vec::new() };
         values.into_iter().filter(is_own).map(move |it| (key.clone(), it))

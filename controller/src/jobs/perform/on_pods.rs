@@ -233,6 +233,8 @@ fn new_workload(gang: &Gang, name: &str, meta: &ObjectMeta, sets: Vec<PodSet>) -
         workload.labels_mut().remove(JOB_UID_LABEL);
     }
     workload.owner_references_mut().extend(owner);
+    let maker = meta.owner_references.iter().flatten().find(|it| gang.is_single && it.controller == Some(true));
+    workload.annotations_mut().extend(maker.map(|it| (berth_api::names::LINEAGE_ANNOTATION.into(), it.uid.clone())));
     let index = gang.parent.as_ref().and_then(|it| it.index).map(|it| (INDEX_ANNOTATION.into(), it.to_string()));
     workload
         .annotations_mut()

@@ -76,6 +76,11 @@ impl Performer {
         class: Option<&str>,
         workload: &Workload,
     ) -> Result<()> {
+        if !step::may_reclass(meta, workload) {
+            let live =
+                serde_json::Value::from_iter(labels::LIVE.map(|key| (key, labels::annotation(meta, key).cloned())));
+            return self.update(about, workload, json!({ "metadata": { "annotations": live } })).await;
+        }
         let (class, priority) = self.priority(meta, class).await?.unzip();
         let [old, new] = [&workload.metadata, meta].map(|it| json!(labels::passed_on(it)));
         let spec = json!({ "priorityClassRef": class, "priority": priority });

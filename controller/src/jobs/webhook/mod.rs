@@ -14,7 +14,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use axum::{Json, Router, extract::State, routing::post};
 use berth_api::{
     kueue::{TOPOLOGY_ANNOTATIONS, TopologyRequest},
-    names::{GATED_BY_ANNOTATION, KUEUE_PREFIX, PLACEMENT_ANNOTATION, QUEUE_NAME_LABEL},
+    names::{GATED_BY_ANNOTATION, KUEUE_PREFIX, PLACEMENT_ANNOTATION, PROFILE_ANNOTATION, QUEUE_NAME_LABEL},
     report::describe,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -211,6 +211,8 @@ fn check_topology(job: &Job) -> Result<(), String> {
     if let Some(text) = job.annotations().get(PLACEMENT_ANNOTATION).filter(|it| *it != "none") {
         return Err(format!("the annotation {PLACEMENT_ANNOTATION} is {text:.64?}; write none, or remove it"));
     }
+    crate::digest::is_movable(job.annotations())?;
+    job.annotations().get(PROFILE_ANNOTATION).map_or(Ok(()), |it| crate::queueing::check_profile_name(it))?;
     if job.kind.gates == Some(Gates::Own) {
         return TopologyRequest::annotated(job.annotations()).map(drop);
     }

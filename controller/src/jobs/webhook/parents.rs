@@ -48,8 +48,10 @@ pub(super) fn judge(job: &Job, old: Option<&Job>) -> Result<Verdict, String> {
                     put("metadata.labels", key, label(&job.metadata, key));
                 }
             }
-            if versions().any(|it| annotation(it, GATED_BY_ANNOTATION).is_some()) {
-                put("metadata.annotations", GATED_BY_ANNOTATION, annotation(&job.metadata, GATED_BY_ANNOTATION));
+            for key in crate::jobs::labels::LIVE.into_iter().chain([GATED_BY_ANNOTATION]) {
+                if versions().any(|it| annotation(it, key).is_some()) {
+                    put("metadata.annotations", key, annotation(&job.metadata, key));
+                }
             }
         }
     }

@@ -5,8 +5,8 @@ use berth_api::{
         self, CheckRule, CheckState, Domains, Evictions, GatePosition, PodSetAssignment, Timestamp, Verdict,
         WorkloadStatus,
         conditions::{
-            self, ADMITTED, BLOCKED_ON_GATES, DEACTIVATED, DEACTIVATION_TARGET, EVICTED, Editor, FINISHED, PREEMPTED,
-            QUOTA_RESERVED, WAITING_FOR_NODES,
+            self, ADMITTED, BLOCKED_ON_GATES, DEACTIVATED, DEACTIVATION_TARGET, EVICTED, Editor, FINISHED, MOVING,
+            PREEMPTED, QUOTA_RESERVED, WAITING_FOR_NODES,
         },
     },
     quantity::Quantity,
@@ -72,7 +72,8 @@ impl<'a> Draft<'a> {
                 self.set(WAITING_FOR_NODES, true, "ElasticFlavor", &wording::awaiting(flavor))
             }
         }
-        for ended in [EVICTED, PREEMPTED, BLOCKED_ON_GATES].into_iter().filter_map(|kind| self.record.is(kind)) {
+        for ended in [EVICTED, MOVING, PREEMPTED, BLOCKED_ON_GATES].into_iter().filter_map(|kind| self.record.is(kind))
+        {
             self.set(&ended.type_, false, QUOTA_RESERVED, &format!("Previously: {}", ended.message));
         }
     }

@@ -13,7 +13,7 @@ mod tests;
 use berth_api::kueue::{
     CheckRule, StopPolicy, Verdict,
     conditions::{
-        self, ADMITTED, BLOCKED_ON_GATES, DEACTIVATED, DEACTIVATION_TARGET, EVICTED, FINISHED, MISCONFIGURED,
+        self, ADMITTED, BLOCKED_ON_GATES, DEACTIVATED, DEACTIVATION_TARGET, EVICTED, FINISHED, MISCONFIGURED, MOVING,
         PODS_READY, PREEMPTED, REQUEUED, WAIT_FOR_RECOVERY, WAITING_FOR_NODES,
     },
 };
@@ -210,6 +210,15 @@ fn hold(draft: &mut Draft<'_>, context: &Context<'_>) {
     }
     match &record.remedy {
         Some(Remedy::Seat(nodes)) => draft.seat(nodes, context.machines),
+        Some(Remedy::Move(nodes, why)) => {
+            draft.seat(nodes, context.machines);
+            draft.set(MOVING, true, "Consolidating", why);
+        }
+        Some(Remedy::Stay(nodes, why)) => {
+            draft.seat(nodes, context.machines);
+            draft.set(MOVING, false, "Stayed", why);
+        }
+        Some(Remedy::Moved) => draft.set(MOVING, false, "Moved", "Its pods have left their old nodes"),
         Some(Remedy::NodesCame) => draft.set(WAITING_FOR_NODES, false, "PodsBound", "Its pods have their nodes"),
         Some(Remedy::Evict { reason, message }) => {
             let earlier =

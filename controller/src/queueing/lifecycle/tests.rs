@@ -55,7 +55,7 @@ impl Life {
                 Some(Change::Object(patch)) => json_patch::merge(&mut self.object, &patch),
                 Some(Change::Status(patch)) => json_patch::merge(&mut self.object["status"], &patch),
                 Some(Change::Apply(status)) => self.object["status"] = status,
-                Some(Change::Delete | Change::DeleteJob(_) | Change::Steer(_)) => {
+                Some(_) => {
                     return (self.object = Value::Null, None).1;
                 }
             }

@@ -38,7 +38,9 @@ impl Model {
         }
         self.reprice(has_changed, None, false);
         if self.decides {
+            let marks = self.machines.marks(&key.name);
             self.machines.set_node(&key.name, object.as_ref());
+            self.stale.nodes.extend((marks != self.machines.marks(&key.name)).then_some(key.name));
         }
     }
 
@@ -73,6 +75,8 @@ impl Model {
         let (old, new) = (self.gangs_of_pods.remove(&key), object.as_ref().and_then(steering::gang_of));
         if let Some(old) = old.filter(|old| Some(old) != new.as_ref()) {
             self.flocks.entry(old.clone()).or_default().set(key.name.clone(), None);
+            let workload = self.latest(&old).map_or(&old, |it| it.0).clone();
+            self.usage.pod_has_ended(key.clone(), workload, crate::clock::now());
             self.stale.gangs.insert(old);
             self.write(Kind::Pod, key.clone(), None);
         }

@@ -6,10 +6,10 @@ use berth_api::{
     events::Severity,
     kueue::{
         Verdict,
-        conditions::{ADMITTED, EVICTED, FINISHED, PODS_READY, WAITING_FOR_NODES},
+        conditions::{ADMITTED, EVICTED, FINISHED, MOVING, PODS_READY, WAITING_FOR_NODES},
     },
 };
-use berth_planner::{Key, Placement, Time};
+use berth_planner::{Key, Name, Placement, Time};
 
 use super::Model;
 use crate::{
@@ -53,7 +53,7 @@ impl Model {
     }
 
     /// Of the workloads that go by a name: the one that the pods run on, or else any that has not ended.
-    fn latest(&self, gang: &Key) -> Option<(&Key, &Record)> {
+    pub(super) fn latest(&self, gang: &Key) -> Option<(&Key, &Record)> {
         self.workloads_of(gang).max_by_key(|(key, it)| (it.is(ADMITTED).is_some(), !self.replaced.contains(key)))
     }
 
@@ -77,11 +77,7 @@ impl Model {
         let (key, placement) = (key.clone(), record.placement(&self.machines));
         let mut outcome = match placement {
             _ if record.remedy.is_some() => Outcome::default(),
-            Placement::Nodes(nodes) => {
-                let (record, planner, machines, volumes) =
-                    (&self.workloads[&key], &mut self.planner, &self.machines, &self.prices.volumes);
-                flock.tend(&mut Scene { gang, workload: &key, record, planner, machines, volumes, now }, &nodes)
-            }
+            Placement::Nodes(nodes) => self.tend_seated(gang, &key, flock, &nodes, now),
             Placement::AwaitsNodes(flavor) => {
                 Outcome { moves: flock.let_go(None), ..self.await_nodes(&key, flavor, flock, now) }
             }
@@ -89,6 +85,27 @@ impl Model {
         };
         outcome.remedy.take().into_iter().for_each(|remedy| self.remedy(&key, remedy, now));
         Outcome { deadline: outcome.deadline.into_iter().chain(deadline).min(), ..outcome }
+    }
+
+    fn tend_seated(&mut self, gang: &Key, key: &Key, flock: &mut Flock, nodes: &[Vec<Name>], now: Time) -> Outcome {
+        let record = &self.workloads[key];
+        let move_of =
+            |since| (since, self.disrupt(&key.namespace, flock.guests.keys(), &mut Default::default()).is_ok());
+        let (moving, is_solitary) = (record.since(MOVING).map(move_of), self.usage.is_solitary(&key.namespace, record));
+        let (planner, machines, volumes) = (&mut self.planner, &self.machines, &self.prices.volumes);
+        let scene = &mut Scene { gang, workload: key, record, planner, machines, volumes, is_solitary, now };
+        let Some((since, is_allowed)) = moving else { return flock.tend(scene, nodes) };
+        let moving = flock.tend_move(scene, nodes, since, is_allowed);
+        let mut outcome = if moving.remedy.is_none() { flock.tend(scene, nodes) } else { Outcome::default() };
+        if let Some(Remedy::Stay(_, why)) = &moving.remedy {
+            self.tell(Kind::Workload, key, self.workloads[key].uid.clone(), "Stayed", why.clone());
+            self.revoke(key);
+        } else if !moving.moves.is_empty() {
+            self.bequeath(key, now);
+        }
+        outcome.moves.extend(moving.moves);
+        let deadline = outcome.deadline.into_iter().chain(moving.deadline).min();
+        Outcome { remedy: moving.remedy.or(outcome.remedy), deadline, ..outcome }
     }
 
     /// Chooses its nodes once its checks have passed. They may take a while yet to be ready. Returns when to try again.
@@ -129,7 +146,7 @@ impl Model {
     }
 
     /// It holds for this version. The planner hears at once, so that new seats are not given twice.
-    fn remedy(&mut self, key: &Key, remedy: Remedy, now: Time) {
+    pub(super) fn remedy(&mut self, key: &Key, remedy: Remedy, now: Time) {
         let Some(record) = self.workloads.get_mut(key) else { return };
         if matches!(remedy, Remedy::Seat(_)) && record.is(ADMITTED).is_some() {
             let (about, note) = (

@@ -10,9 +10,10 @@ use crate::queueing::metrics::{Gauges, Labels, Owner};
 
 impl Model {
     /// Only the model that decides has any, so that sums over the replicas are right.
-    pub fn metrics(&self) -> String {
+    pub fn metrics(&mut self) -> String {
         let mut gauges = Gauges::default();
         if self.decides {
+            self.gauge_savings(&mut gauges, crate::clock::now());
             self.cluster_queues.keys().for_each(|name| _ = self.gauge_cluster_queue(&mut gauges, name));
             self.local_queues.keys().for_each(|key| _ = self.gauge_local_queue(&mut gauges, key));
             let cohorts = self.planner.cohorts().filter(|name| !self.deleted_cohorts.contains(&***name));

@@ -16,7 +16,7 @@ use crate::{
     clock,
     queueing::{
         lifecycle::{BY_CHECK, GATED, REPLACED},
-        metrics::{ATTEMPT_DURATION, Labels, Owner},
+        metrics::{ATTEMPT_DURATION, Labels, Owner, RUN_TIME},
         record::Record,
         wording,
         writer::{Kind, News, Target},
@@ -104,6 +104,9 @@ impl Model {
         if let Some(condition) = turned(FINISHED) {
             metrics.count(&owners, "finished_workloads", &by_class);
             metrics.observe(&owners, "execution_time_seconds", &by_class, since(old.since(ADMITTED)));
+            for flavor in old.flavors().into_iter().filter(|_| exists[0]) {
+                metrics.observe(&owners[..1], RUN_TIME, &vec![("flavor", flavor.clone())], since(old.since(ADMITTED)));
+            }
             if condition.reason == REPLACED {
                 tell(Severity::Normal, REPLACED, &condition.message);
                 metrics.count(&owners[..owners.len().min(1)], "replaced_workload_slices", &Vec::new());

@@ -1,13 +1,17 @@
 //! What the controller remembers: the planner, and a record of each object that it writes to.
 
 mod cluster;
+mod consolidation;
 mod gangs;
 mod gauges;
+mod heirs;
 mod history;
 mod prices;
 mod queues;
+mod savings;
 #[cfg(test)]
 mod tests;
+mod usage;
 mod waiting;
 mod workloads;
 
@@ -76,12 +80,17 @@ pub struct Model {
     deadlines: BTreeSet<(Time, Key)>,
     /// When the queues' status was last looked at, and whether anything has happened since.
     reported: (Time, bool),
+    mover: consolidation::Mover,
+    heirs: heirs::Heirs,
+    usage: usage::Usage,
+    savings: savings::Savings,
     stale: Stale,
     output: Output,
 }
 
 struct Flavor {
     topology: Option<String>,
+    node_labels: berth_planner::Labels,
     /// For its new nodes.
     patience: Option<Duration>,
 }
@@ -90,6 +99,7 @@ struct ClusterQueue {
     queue: Queue,
     rules: Rules,
     unhonoured: Vec<&'static str>,
+    is_movable: Option<bool>,
 }
 
 /// What a ClusterQueue's workloads' status depends on.
@@ -146,6 +156,9 @@ impl Model {
             self.planner.deadline(),
             self.deadlines.first().map(|it| it.0),
             self.gang_deadlines.first().map(|it| it.0),
+            self.heirs.deadline(),
+            self.mover.next_expiry,
+            self.savings.next_pass,
             report,
         ];
         all.into_iter().flatten().min().filter(|_| self.decides)
@@ -169,6 +182,9 @@ impl Model {
             self.stale.workloads.insert(key);
         }
         self.tend_gangs(now);
+        self.read_usage(now);
+        self.seek_savings(now);
+        self.tend_taints(now);
         mem::take(&mut self.stale.workloads).iter().for_each(|key| self.advance(key, now));
         self.reported.1 = now.abs_diff(self.reported.0) < REPORT_INTERVAL;
         if !self.reported.1 {

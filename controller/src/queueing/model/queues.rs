@@ -26,6 +26,7 @@ impl Model {
     pub fn flavor(&mut self, key: Key, object: Option<ResourceFlavor>) {
         let flavor = |it: &ResourceFlavor| Flavor {
             topology: it.spec.topology_name.clone(),
+            node_labels: it.spec.node_labels.clone(),
             patience: digest::patience(it).ok().flatten(),
         };
         self.flavors.remove(&key.name);
@@ -73,12 +74,13 @@ impl Model {
     pub fn cluster_queue(&mut self, key: Key, object: Option<kueue::ClusterQueue>) {
         self.planner.apply(Event::ClusterQueue(key.name.clone(), object.as_ref().map(digest::cluster_queue)));
         let new = object.map(|kueue::ClusterQueue { metadata, spec, status }| {
+            let is_movable = metadata.annotations.as_ref().and_then(|it| digest::is_movable(it).ok()?);
             let queue =
                 Queue { meta: Meta::new(metadata), status: status.unwrap_or_default(), is_local: false, fault: None };
             let flavors = spec.resource_groups.iter().flat_map(|it| &it.flavors).map(|it| it.name.clone()).collect();
             let checks = spec.admission_checks_strategy.clone().unwrap_or_default().admission_checks;
             let rules = Rules { stop: spec.stop_policy, flavors, checks, deleted: queue.meta.deleted };
-            ClusterQueue { queue, rules, unhonoured: spec.unhonoured() }
+            ClusterQueue { queue, rules, unhonoured: spec.unhonoured(), is_movable }
         });
         let old = self.cluster_queues.remove(&key.name);
         if old.as_ref().map(|it| &it.rules) != new.as_ref().map(|it| &it.rules) {

@@ -1,19 +1,23 @@
 //! Workloads: their changes, and their status.
 
-use std::mem;
+use std::{mem, sync::Arc};
 
 use berth_api::kueue::{
     GROUP, Workload,
-    conditions::{ADMITTED, FINISHED},
+    conditions::{self, ADMITTED, FINISHED, MOVING},
 };
-use berth_planner::{Decision, Event, Key, Preemptor, Time};
+use berth_planner::{Decision, Demand, Event, Holding, Key, Preemptor, State, Time};
 
 use super::Model;
-use crate::queueing::{
-    lifecycle::{self, Context, QueueRules},
-    record::Record,
-    wording,
-    writer::{Change, Kind, Write},
+use crate::{
+    clock,
+    digest::SHARES,
+    queueing::{
+        lifecycle::{self, Context, QueueRules},
+        record::Record,
+        wording,
+        writer::{Change, Kind, Write},
+    },
 };
 
 impl Model {
@@ -39,7 +43,19 @@ impl Model {
         if let Some(deadline) = old.as_ref().and_then(|it| it.deadline) {
             self.deadlines.remove(&(deadline, key.clone()));
         }
+        if self.decides {
+            self.usage.follow(&key, old.as_ref(), new.as_ref(), clock::now());
+        }
         if let Some(new) = &new {
+            self.mover.moving.extend(new.is_moving().then(|| key.clone()));
+            if old.is_none() {
+                self.heirs.introduce(&key, new);
+                // An earlier leader's moves count too.
+                let moved = conditions::find(&new.status.conditions, MOVING);
+                moved
+                    .into_iter()
+                    .for_each(|it| self.mover.pace.count(new.seats(), clock::of(&it.last_transition_time)));
+            }
             self.note_history(&key, old.as_ref(), new);
             let older =
                 new.replaces.iter().filter(|_| new.is(ADMITTED).is_some()).map(|name| Key::new(&key.namespace, name));
@@ -66,6 +82,7 @@ impl Model {
             self.stale.untold.push(key.clone());
             self.deadlines.pop_first();
         }
+        self.stale.untold.extend(self.heirs.expire(now));
         let workloads = &self.workloads;
         let classes = mem::take(&mut self.stale.priority_classes);
         if !classes.is_empty() && self.decides {
@@ -94,24 +111,34 @@ impl Model {
 
     pub(super) fn tell_planner(&mut self, now: Time) {
         for key in mem::take(&mut self.stale.untold) {
-            let workload = self.workloads.get_mut(&key).and_then(|record| {
-                // The planner says the others again if they still hold.
-                record.decision.take_if(|it| !matches!(it, Decision::Admit(_)));
-                let given_up = self.given_up.get(&key).filter(|it| now < it.1).map(|it| it.0.clone());
-                if given_up.is_none() && record.status.admission.is_none() {
-                    self.given_up.remove(&key);
-                }
-                record.for_planner(
-                    &key.namespace,
-                    (&mut self.prices, &self.machines),
-                    given_up.unwrap_or_default(),
-                    &self.config,
-                    now,
-                )
-            });
-            self.planner.apply(Event::Workload(key.clone(), workload));
+            if !self.pass_on(&key, now) {
+                let workload = self.for_planner(&key, now);
+                self.planner.apply(Event::Workload(key.clone(), workload));
+            }
             self.stale.workloads.insert(key);
         }
+    }
+
+    pub(super) fn for_planner(&mut self, key: &Key, now: Time) -> Option<berth_planner::Workload> {
+        let record = self.workloads.get_mut(key)?;
+        // The planner says the others again if they still hold.
+        record.decision.take_if(|it| !matches!(it, Decision::Admit(_)));
+        let given_up = self.given_up.get(key).filter(|it| now < it.1).map(|it| it.0.clone());
+        if given_up.is_none() && record.status.admission.is_none() {
+            self.given_up.remove(key);
+        }
+        let known = (&mut self.prices, &self.machines);
+        let mut workload =
+            record.for_planner(&key.namespace, known, given_up.unwrap_or_default(), &self.config, now)?;
+        if let State::Pending(Demand::Pods { sets, .. }) | State::Holding(Holding { pod_sets: sets, .. }) =
+            &mut workload.state
+            && self.usage.is_solitary(&key.namespace, record)
+        {
+            let wants = sets.iter_mut().filter_map(|it| it.pod.as_mut()).map(|it| &mut Arc::make_mut(it).needs.wants);
+            let asks = wants.flat_map(|it| Arc::make_mut(it).requests.iter_mut().flatten());
+            asks.for_each(|it| it.is_solitary = it.what.ends_with(SHARES));
+        }
+        Some(workload)
     }
 
     /// The name of the ClusterQueue that it holds quota of, or waits for.

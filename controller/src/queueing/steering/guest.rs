@@ -15,6 +15,9 @@ use kube::ResourceExt;
 use crate::digest;
 
 const OFFSET_ANNOTATION: &str = "kueue.x-k8s.io/pod-index-offset";
+const MAKERS: [&str; 3] = ["Job", "ReplicaSet", "StatefulSet"];
+const PINS: [(&str, &str); 2] =
+    [("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"), ("karpenter.sh/do-not-disrupt", "true")];
 
 pub struct Guest {
     pub uid: String,
@@ -26,6 +29,12 @@ pub struct Guest {
     offset: usize,
     /// Whether something would make another if it were deleted.
     pub is_replaceable: bool,
+    /// Whether that is certain. Some owners take a pod's end for a failure.
+    pub is_remade: bool,
+    pub is_movable: Option<bool>,
+    pub created: Time,
+    /// The number of its seat and its node, once it is bound to the one that it was sent to.
+    pub home: Option<(usize, String)>,
     pub volumes: Vec<Key>,
     /// For a pod with TPUs: its host name and subdomain, if it has those.
     pub tpu: Option<Option<(String, String)>>,
@@ -58,6 +67,12 @@ pub fn gang_of(pod: &Pod) -> Option<Key> {
 fn seat(pod: &Pod) -> Option<(usize, String)> {
     let (index, node) = pod.annotations().get(SEAT_ANNOTATION)?.split_once(' ')?;
     Some((index.parse().ok()?, node.into()))
+}
+
+/// What it tells an autoscaler holds for Berth too.
+fn is_movable(annotations: &Labels) -> Option<bool> {
+    let is_pinned = PINS.iter().any(|(key, value)| annotations.get(*key).is_some_and(|it| it == value));
+    if is_pinned { Some(false) } else { digest::is_movable(annotations).unwrap_or(Some(false)) }
 }
 
 /// `None` for one that has no node.
@@ -122,6 +137,10 @@ impl Guest {
             node_selector: spec.node_selector.clone().unwrap_or_default(),
             offset: pod.annotations().get(OFFSET_ANNOTATION).and_then(|it| it.parse().ok()).unwrap_or(0),
             is_replaceable: pod.owner_references().iter().any(|it| it.controller == Some(true)),
+            is_remade: pod.owner_references().iter().any(|it| MAKERS.contains(&&*it.kind)),
+            created: pod.metadata.creation_timestamp.as_ref().map(crate::clock::of).unwrap_or_default(),
+            is_movable: is_movable(pod.annotations()),
+            home: seat(pod).filter(|it| Some(&it.1) == spec.node_name.as_ref()),
             volumes: digest::volume_claims(&pod.namespace()?, spec),
             tpu: pod.annotations().get(TPU_ID_ANNOTATION).map(|_| spec.hostname.clone().zip(spec.subdomain.clone())),
             offered: None,

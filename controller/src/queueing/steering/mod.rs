@@ -10,6 +10,7 @@
 
 mod guest;
 mod mending;
+mod moving;
 mod seating;
 mod write;
 
@@ -19,6 +20,7 @@ use berth_planner::{Key, Name, Planner, SeatReport, SeatState, Time};
 use guest::State;
 pub use guest::{Guest, gang_of, occupant};
 use mending::Loss;
+pub use moving::MOVE_TIME;
 use seating::Offers;
 pub use write::{Move, write};
 
@@ -56,6 +58,10 @@ pub struct Flock {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Remedy {
     Seat(Vec<Vec<Name>>),
+    /// These three are of consolidation. A move may be given up before it has begun. The text says why.
+    Move(Vec<Vec<Name>>, String),
+    Stay(Vec<Vec<Name>>, String),
+    Moved,
     /// Its pods have found the nodes that they waited for.
     NodesCame,
     Evict {
@@ -71,6 +77,8 @@ pub struct Scene<'a> {
     pub planner: &'a mut Planner,
     pub machines: &'a Machines,
     pub volumes: &'a Volumes,
+    /// Whether a share of a card is to be all of it.
+    pub is_solitary: bool,
     pub now: Time,
 }
 

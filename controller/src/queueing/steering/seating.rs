@@ -67,7 +67,9 @@ impl Flock {
             let mut annotations = Labels::from([(SEAT_ANNOTATION.into(), format!("{} {}", seat.index, seat.node))]);
             annotations.extend(tpu_place(scene, guest, nodes, (set, seat.index)).into_iter().flatten());
             let node_selector = [(HOSTNAME.into(), scene.machines.hostname(&seat.node).into())].into();
-            offers.moves.push((name.clone(), Move::Send { node_selector, annotations, rails: seat.rails.clone() }));
+            let share = scene.machines.largest_share(&seat.node).filter(|_| scene.is_solitary);
+            let (rails, is_held) = (seat.rails.clone(), scene.machines.marks(&seat.node).is_held);
+            offers.moves.push((name.clone(), Move::Send { node_selector, annotations, rails, share, is_held }));
         }
         offers
     }
@@ -97,6 +99,8 @@ impl Flock {
             node_selector: take(it, &|_| true).unwrap_or_default(),
             annotations: Labels::new(),
             rails: Vec::new(),
+            share: None,
+            is_held: false,
         };
         let (names, guests): (Vec<_>, Vec<_>) = gated.map(|(name, it)| (name.clone(), it)).unzip();
         names.into_iter().zip(guests.into_iter().map(send)).collect()

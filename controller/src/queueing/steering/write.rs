@@ -4,39 +4,46 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_api::{
-    names::{self, MAX_OBJECT_NAME, RAIL, RAILS_ANNOTATION, TOPOLOGY_GATE},
+    names::{self, HELD_TAINT, MAX_OBJECT_NAME, RAIL, RAILS_ANNOTATION, SHARE_CLASS, TOPOLOGY_GATE},
+    quantity::format_bytes,
     report::refusal,
 };
 use berth_planner::{Key, Labels};
 use k8s_openapi::{
     api::{
-        core::v1::Pod,
-        resource::v1::{CELDeviceSelector, DeviceSelector, ResourceClaim},
+        core::v1::{Pod, Toleration},
+        resource::v1::{CELDeviceSelector, CapacityRequirements, DeviceSelector, ResourceClaim},
     },
-    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+    apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::ObjectMeta},
 };
 use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
 };
+use serde::de::IgnoredAny;
 use serde_json::json;
 
-use crate::{clock, work_queue::Next};
+use crate::{claims::at_least, clock, work_queue::Next};
 
 /// Without it, a Job does not count a pod that is deleted as one that failed.
 const TRACKING_FINALIZER: &str = "batch.kubernetes.io/job-tracking";
 /// For Kubernetes to make a pod's claims.
 const CLAIM_POLL: Duration = Duration::from_millis(200);
 const CLAIM_TIME: Duration = Duration::from_secs(20);
+const EVICTION_POLL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Move {
-    /// Opens its gate. With rails, its claims are first narrowed to those.
-    Send { node_selector: Labels, annotations: Labels, rails: Vec<u32> },
+    /// Opens its gate. Its claims are first narrowed to any `rails`, and its shares of cards enlarged to any `share`.
+    Send { node_selector: Labels, annotations: Labels, rails: Vec<u32>, share: Option<u64>, is_held: bool },
     /// Lets its claims take any rail again.
     Widen,
     /// Deletes it, for another to be made.
     Withdraw,
+    /// The same once its disruption budget allows.
+    Evict,
+    /// In place of an eviction that may have been half done.
+    Stay,
 }
 
 pub async fn write(client: &Client, key: &Key, uid: &str, step: Move) -> Result<Next> {
@@ -59,16 +66,27 @@ struct Writing<'a> {
 impl Writing<'_> {
     async fn write(&self, step: Move) -> Result<Next> {
         match step {
-            Move::Send { node_selector, mut annotations, rails } => {
-                if !rails.is_empty() {
-                    let list = Vec::from_iter(rails.iter().map(u32::to_string)).join(",");
-                    if !self.narrow(&list).await.context("narrowing its claims")? {
-                        return Ok(Next::After(CLAIM_POLL));
-                    }
-                    annotations.insert(RAILS_ANNOTATION.into(), list);
+            Move::Send { node_selector, mut annotations, rails, share, is_held } => {
+                let list = Some(Vec::from_iter(rails.iter().map(u32::to_string)).join(",")).filter(|it| !it.is_empty());
+                if (list.is_some() || share.is_some())
+                    && !self.narrow(list.as_deref(), share).await.context("narrowing its claims")?
+                {
+                    return Ok(Next::After(CLAIM_POLL));
                 }
+                annotations.extend(list.map(|it| (RAILS_ANNOTATION.into(), it)));
                 let gates = json!([{ "name": TOPOLOGY_GATE, "$patch": "delete" }]);
                 let mut spec = json!({ "schedulingGates": gates });
+                if is_held {
+                    let mut all =
+                        self.pods.get(self.name).await?.spec.and_then(|it| it.tolerations).unwrap_or_default();
+                    let own = Toleration {
+                        key: Some(HELD_TAINT.into()),
+                        operator: Some("Exists".into()),
+                        ..Toleration::default()
+                    };
+                    all.extend((!all.contains(&own)).then_some(own));
+                    spec["tolerations"] = json!(all);
+                }
                 node_selector.into_iter().for_each(|(key, value)| spec["nodeSelector"][key] = value.into());
                 self.patch(json!({ "metadata": { "annotations": annotations }, "spec": spec })).await?;
             }
@@ -84,13 +102,53 @@ impl Writing<'_> {
                 self.patch(json!({ "metadata": { "annotations": { RAILS_ANNOTATION: null } } })).await?;
             }
             Move::Withdraw => {
-                self.patch(json!({ "metadata": { "$deleteFromPrimitiveList/finalizers": [TRACKING_FINALIZER] } }))
-                    .await?;
-                let preconditions = Some(Preconditions { uid: Some(self.uid.into()), resource_version: None });
-                self.pods.delete(self.name, &DeleteParams { preconditions, ..DeleteParams::default() }).await?;
+                self.untrack().await?;
+                self.pods.delete(self.name, &self.deletion(false)).await?;
             }
+            Move::Evict => {
+                let is_allowed = self.evict(true).await?;
+                if is_allowed {
+                    self.untrack().await?;
+                }
+                if !is_allowed || !self.evict(false).await.unwrap_or(false) {
+                    return self.track().await.map(|()| Next::After(EVICTION_POLL));
+                }
+            }
+            Move::Stay => self.track().await?,
         }
         Ok(Next::Done)
+    }
+
+    fn deletion(&self, dry_run: bool) -> DeleteParams {
+        let preconditions = Some(Preconditions { uid: Some(self.uid.into()), resource_version: None });
+        DeleteParams { preconditions, dry_run, ..DeleteParams::default() }
+    }
+
+    /// Returns `false` if its disruption budget refuses.
+    async fn evict(&self, dry_run: bool) -> Result<bool> {
+        let options = json!(self.deletion(dry_run));
+        let body = json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": self.name }, "deleteOptions": options });
+        match self.pods.create_subresource::<_, IgnoredAny>("eviction", self.name, &PostParams::default(), &body).await
+        {
+            Err(error) if refusal(&error) == Some(429) => Ok(false),
+            result => result.map(|_| true).context("evicting it"),
+        }
+    }
+
+    async fn untrack(&self) -> kube::Result<()> {
+        self.patch(json!({ "metadata": { "$deleteFromPrimitiveList/finalizers": [TRACKING_FINALIZER] } })).await
+    }
+
+    /// A Job would not count the success of a pod that stays without its finalizer.
+    async fn track(&self) -> Result<()> {
+        let pod = self.pods.get(self.name).await?;
+        let is_of_job = pod.owner_references().iter().any(|it| it.kind == "Job" && it.api_version == "batch/v1");
+        let runs = pod.metadata.deletion_timestamp.is_none()
+            && pod.status.iter().any(|it| matches!(it.phase.as_deref(), Some("Pending" | "Running")));
+        if is_of_job && runs && !pod.finalizers().iter().any(|it| it == TRACKING_FINALIZER) {
+            self.patch(json!({ "metadata": { "resourceVersion": pod.resource_version(), "finalizers": [TRACKING_FINALIZER] } })).await?;
+        }
+        Ok(())
     }
 
     async fn patch(&self, mut patch: serde_json::Value) -> kube::Result<()> {
@@ -123,7 +181,7 @@ impl Writing<'_> {
     }
 
     /// A claim cannot be changed, so each is replaced while the pod is still gated. Returns `false` if it is too early.
-    async fn narrow(&self, rails: &str) -> kube::Result<bool> {
+    async fn narrow(&self, rails: Option<&str>, share: Option<u64>) -> kube::Result<bool> {
         let pod = self.pods.get(self.name).await?;
         let is_gated = pod.spec.iter().flat_map(|it| &it.scheduling_gates).flatten().any(|it| it.name == TOPOLOGY_GATE);
         if !is_gated || pod.uid().as_deref() != Some(self.uid) {
@@ -132,10 +190,11 @@ impl Writing<'_> {
         let Some(all) = self.claims_of(&pod).await? else {
             return Ok(pod.metadata.creation_timestamp.iter().all(|it| clock::of(it) + CLAIM_TIME < clock::now()));
         };
-        for (name, old) in
-            all.into_iter().filter(|it| it.1.annotations().get(RAILS_ANNOTATION).is_none_or(|it| it != rails))
-        {
-            if self.give_claim(&name, &on_rails(&old, Some(rails))).await? {
+        for (name, old) in all {
+            let mut new = on_rails(&old, rails);
+            let has_grown = share.is_some_and(|bytes| enlarge_shares(&mut new, bytes));
+            let is_news = has_grown || old.annotations().get(RAILS_ANNOTATION).map(String::as_str) != rails;
+            if is_news && self.give_claim(&name, &new).await? {
                 self.delete_claim(&old).await?;
             }
         }
@@ -194,4 +253,27 @@ fn on_rails(old: &ResourceClaim, rails: Option<&str>) -> ResourceClaim {
     new.annotations_mut().remove(RAILS_ANNOTATION);
     new.annotations_mut().extend(rails.map(|it| (RAILS_ANNOTATION.into(), it.into())));
     new
+}
+
+/// Returns whether any was smaller. The selector is for a cluster that drops the request.
+fn enlarge_shares(claim: &mut ResourceClaim, bytes: u64) -> bool {
+    let (mut has_grown, selector) =
+        (false, DeviceSelector { cel: Some(CELDeviceSelector { expression: at_least(bytes) }) });
+    for request in claim.spec.iter_mut().filter_map(|it| it.devices.as_mut()?.requests.as_mut()).flatten() {
+        let exactly = request.exactly.iter_mut().map(|it| (&it.device_class_name, &mut it.selectors, &mut it.capacity));
+        let others = request
+            .first_available
+            .iter_mut()
+            .flatten()
+            .map(|it| (&it.device_class_name, &mut it.selectors, &mut it.capacity));
+        for (_, selectors, capacity) in exactly.chain(others).filter(|it| it.0 == SHARE_CLASS) {
+            let (selectors, requests) =
+                (selectors.get_or_insert_default(), [("memory".into(), Quantity(format_bytes(bytes)))]);
+            if !selectors.contains(&selector) {
+                selectors.push(selector.clone());
+                (*capacity, has_grown) = (Some(CapacityRequirements { requests: Some(requests.into()) }), true);
+            }
+        }
+    }
+    has_grown
 }

@@ -59,6 +59,7 @@ fn jobs_that_claim_all_nics_queue_for_nodes(cluster: &Cluster) {
 }
 
 /// The preemption is <https://github.com/volcano-sh/volcano/issues/5984>.
+/// <https://github.com/volcano-sh/volcano/issues/5984>
 fn small_jobs_fill_one_node_and_are_the_only_victims(cluster: &Cluster) {
     let names = ["a", "b", "c", "d", "e", "f"];
     cluster.apply(&names.map(|name| with_gpus(1).job(name)));

@@ -20,9 +20,7 @@ fn evictions(cluster: &Cluster, job: &str) -> String {
 /// A pod that no queue manages takes the first GPU of the job's first node, after the job's pods have been sent. Returns
 /// those pods and their nodes.
 fn lose_race(cluster: &Cluster, pods: u32, gpus: u32) -> (Vec<String>, Vec<String>) {
-    let scheduler =
-        |signal| cluster.on_node("control", &format!("kill -{signal} $(</run/services/kube-scheduler.pid)"));
-    scheduler("STOP");
+    cluster.signal("kube-scheduler", "STOP");
     cluster.apply(&[gang("job", pods, with_gpus(gpus), None)]);
     let place =
         |it: &Value| (text(&it["metadata"]["name"]), text(&it["spec"]["nodeSelector"]["kubernetes.io/hostname"]));
@@ -32,7 +30,7 @@ fn lose_race(cluster: &Cluster, pods: u32, gpus: u32) -> (Vec<String>, Vec<Strin
     cluster.apply(&[class, with_gpus(1).on(&nodes[0]).with("priorityClassName", "first").named("squatter")]);
     until(|| cluster.get("pod/squatter")["status"]["resourceClaimStatuses"].take(), |it| !it.is_null());
     // The next scheduler starts from a list, and so takes the pods by priority.
-    scheduler("KILL");
+    cluster.signal("kube-scheduler", "KILL");
     cluster.await_running("squatter");
     (pods, nodes)
 }

@@ -4,6 +4,7 @@ mod agreement;
 mod churn;
 mod gangs;
 mod mending;
+mod savings;
 
 use std::{env, panic::catch_unwind};
 
@@ -19,7 +20,7 @@ const GPU: &str = "nvidia.com/gpu";
 const RACK: &str = "berth.dev/rack";
 const NODES: [&str; 3] = ["a3-ultra-1", "a3-ultra-2", "a3-ultra-3"];
 
-/// The first node is a rack by itself. `BERTH_STEP=rack,race` chooses steps.
+/// The first node is a rack by itself.
 #[test]
 fn gangs_run_where_they_were_placed_or_are_mended_or_undone() {
     let _turn = turn();
@@ -29,12 +30,15 @@ fn gangs_run_where_they_were_placed_or_are_mended_or_undone() {
         NODES[1], NODES[2]
     ));
     cluster.kubectl("label --overwrite nodes tpu-v6e-1 tpu-v6e-2 cloud.google.com/gke-tpu-topology=2x4");
+    take_steps(cluster, &[&gangs::STEPS[..], &mending::STEPS].concat());
+}
+
+/// Each starts with no job and with [`roomy`] queues. `BERTH_STEP=rack,race` chooses some.
+fn take_steps(cluster: &Cluster, steps: &[Step]) {
     cluster.kubectl("apply -f deploy/examples/claims.yaml -f deploy/examples/rails.yaml");
     cluster.apply(&gpu_templates());
     let (only, mut failed) = (env::var("BERTH_STEP").unwrap_or_default(), Vec::new());
-    for (name, step) in
-        gangs::STEPS.iter().chain(&mending::STEPS).filter(|it| only.split(',').any(|one| it.0.contains(one)))
-    {
+    for (name, step) in steps.iter().filter(|it| only.split(',').any(|one| it.0.contains(one))) {
         eprintln!("{name}");
         cluster.apply(&roomy());
         if catch_unwind(|| step(cluster)).is_err() {
@@ -45,7 +49,7 @@ fn gangs_run_where_they_were_placed_or_are_mended_or_undone() {
                 cluster.kubectl("get events --field-selector=reason!=MissingClusterDNS,involvedObject.kind!=Node")
             );
         }
-        cluster.kubectl("delete jobs,pods --all --wait=false");
+        cluster.kubectl("delete deployments,statefulsets,jobs,pods,pdb --all --wait=false");
         becomes(|| cluster.list("pods,workloads,resourceclaims").len(), 0);
         cluster.kubectl("delete clusterqueues,resourceflavors --all");
         cluster.kubectl("delete --raw /api/v1/namespaces/default/events");

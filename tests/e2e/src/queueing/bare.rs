@@ -1,6 +1,6 @@
-//! The controller with no chart, against an API server alone. No pod is ever made here.
+//! The controller with no chart, against an API server alone. No pod ever runs here.
 
-use std::fs;
+use std::{fs, process::Command};
 
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
@@ -43,6 +43,7 @@ fn given_only_a_kubeconfig_it_runs_the_queue() {
     cluster.kubectl("wait --for=condition=Established crds --all");
     bad_workloads_stop_no_other(cluster);
     it_stands_aside_while_kueue_runs(cluster);
+    a_deletion_that_was_missed_frees_its_gpus(cluster, &controller);
     drop(controller);
     what_has_finished_is_not_counted_after_a_restart(cluster);
     the_configuration_file_is_followed(cluster);
@@ -84,6 +85,35 @@ fn it_stands_aside_while_kueue_runs(cluster: &Cluster) {
     cluster.kubectl(&format!("delete lease/{name}"));
     says(cluster, "next", "True");
     becomes(|| load(cluster, "clusterqueue/cq"), "0 2 2");
+}
+
+/// <https://github.com/Project-HAMi/HAMi/issues/2923>
+fn a_deletion_that_was_missed_frees_its_gpus(cluster: &Cluster, controller: &Background) {
+    let status = json!({ "allocatable": { GPU: 8, "pods": 9 }, "conditions": [{ "type": "Ready", "status": "True" }] });
+    let metadata = json!({ "name": "node", "labels": { "kubernetes.io/hostname": "node" } });
+    let node = json!({ "apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status });
+    let ([_, mut queue, mut local], mut waiting) = (queues(GPU, 8), workload("waiting", 0, Pod::new().limit(GPU, 8)));
+    (queue["metadata"]["name"], local["metadata"]["name"]) = ("gpus".into(), "gpus".into());
+    (local["spec"]["clusterQueue"], waiting["spec"]["queueName"]) = ("gpus".into(), "gpus".into());
+    cluster.apply(&[node, Pod::new().limit(GPU, 8).with("nodeName", "node").named("holder"), queue, local]);
+    cluster.patch("node/node", &json!({ "spec": { "taints": null } })).unwrap();
+    comes_to_say(|| cluster.condition("clusterqueue/gpus", "Active"), "True");
+    cluster.apply(&[waiting]);
+    says(cluster, "waiting", "the most is 0");
+
+    let signal = |name| run(Command::new("kill").args([name, &*controller.0.id().to_string()]), "").unwrap();
+    // The first restart ends its watches, and the second forgets what they could have resumed with.
+    let restart = || {
+        cluster.signal("kube-apiserver", "KILL");
+        until(|| cluster.try_kubectl("get --raw /readyz"), Result::is_ok).unwrap();
+    };
+    signal("-STOP");
+    restart();
+    cluster.kubectl("delete pod/holder --force");
+    restart();
+    signal("-CONT");
+    says(cluster, "waiting", "True");
+    cluster.kubectl("delete workload/waiting node/node localqueue/gpus clusterqueue/gpus");
 }
 
 /// <https://github.com/kubernetes-sigs/kueue/issues/1654>

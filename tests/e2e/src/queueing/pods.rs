@@ -26,9 +26,7 @@ fn queued(name: &str, group: Option<&str>) -> Value {
 }
 
 fn serving(kind: &str, replicas: u32) -> Value {
-    let template = json!({ "metadata": { "labels": { "app": "a" } }, "spec": one().with("restartPolicy", "Always").0 });
-    let spec = json!({ "replicas": replicas, "selector": { "matchLabels": { "app": "a" } }, "template": template });
-    json!({ "apiVersion": "apps/v1", "kind": kind, "metadata": { "name": "a", "labels": { QUEUE: "lq" } }, "spec": spec })
+    one().serving(kind, "a", replicas)
 }
 
 #[test]

@@ -6,7 +6,6 @@ use super::{GPU, job_of, load, workload_of};
 use crate::rig::{
     Audit, Stage, becomes, comes_to_say, each,
     manifests::{Pod, kueue, queues},
-    text,
 };
 
 #[test]
@@ -42,16 +41,11 @@ fn what_was_borrowed_is_taken_back_from_the_lowest_priority_and_its_job_runs_aga
     let reclaimer = job("reclaimer", "queue-name", "own");
     assert!(stage.condition(&workload_of(&stage, "low"), "Preempted").starts_with("True InCohortReclamation"));
     comes_to_say(|| stage.events("low"), "due to reclamation within the cohort");
-    let metrics = || {
-        let replicas = stage.system().list("pods -l app.kubernetes.io/component=controller");
-        let path = |name| format!("get --raw /api/v1/namespaces/berth-system/pods/{name}:8080/proxy/metrics");
-        Vec::from_iter(replicas.iter().map(|pod| stage.kubectl(&path(text(&pod["metadata"]["name"]))))).concat()
-    };
     for line in [
         r#"kueue_preempted_workloads_total{preempting_cluster_queue="owner",reason="InCohortReclamation",replica_role="leader"} 1"#,
         r#"kueue_pending_workloads{cluster_queue="cq",status="inadmissible",replica_role="leader"} 1"#,
     ] {
-        comes_to_say(metrics, line);
+        comes_to_say(|| stage.controller_metrics(), line);
     }
     stage.in_pod(&reclaimer, "touch /tmp/end");
     stage.await_job("low");

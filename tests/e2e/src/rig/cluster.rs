@@ -181,6 +181,18 @@ impl Cluster {
         super::until(|| self.pods_of(job), |pods| pods.len() == 1).remove(0)
     }
 
+    /// Of all its replicas that answer.
+    pub fn controller_metrics(&self) -> String {
+        let replicas = self.system().list("pods -l app.kubernetes.io/component=controller");
+        let path = |name| format!("get --raw /api/v1/namespaces/berth-system/pods/{name}:8080/proxy/metrics");
+        replicas.iter().filter_map(|pod| self.try_kubectl(&path(text(&pod["metadata"]["name"]))).ok()).collect()
+    }
+
+    /// Sends a signal to a service of the control plane.
+    pub fn signal(&self, service: &str, signal: &str) {
+        self.on_node("control", &format!("kill -{signal} $(</run/services/{service}.pid)"));
+    }
+
     pub fn condition(&self, what: &str, kind: &str) -> String {
         condition(&self.get(what), kind)
     }

@@ -57,6 +57,15 @@ impl Pod {
         let metadata = json!({ "name": name, "labels": { "kueue.x-k8s.io/queue-name": "lq" } });
         json!({ "apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": { "template": { "spec": self.0 } } })
     }
+
+    /// A Deployment or a StatefulSet for the same queue. Its pods have its name as their label `app`.
+    pub fn serving(self, kind: &str, name: &str, replicas: u32) -> Value {
+        let (own, spec) = (json!({ "app": name }), self.with("restartPolicy", "Always").0);
+        let template = json!({ "metadata": { "labels": own }, "spec": spec });
+        let spec = json!({ "replicas": replicas, "selector": { "matchLabels": own }, "template": template });
+        let metadata = json!({ "name": name, "labels": { "kueue.x-k8s.io/queue-name": "lq" } });
+        json!({ "apiVersion": "apps/v1", "kind": kind, "metadata": metadata, "spec": spec })
+    }
 }
 
 pub fn claim_template(name: &str, devices: Value) -> Value {

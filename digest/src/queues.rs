@@ -4,40 +4,69 @@ use std::{collections::BTreeSet, fmt::Display, time::Duration};
 
 use berth_api::{
     kueue::{self, AdmissionMode, FairSharing, PreemptionPolicy, Preference, QueueingStrategy, Search, StopPolicy},
-    names::GPU_RESOURCE,
+    names::{GPU_RESOURCE, MOVABLE_ANNOTATION},
     quantity::{self, Quantity},
 };
 use berth_planner::{
-    Budget, ClusterQueue, Cohort, Flavor, Fungibility, Labels, LocalQueue, Order, Period, Preemption, Quota,
-    ResourceGroup, Spent, Victims,
+    Budget, ClusterQueue, Cohort, Flavor, Fungibility, Labels, LocalQueue, Order, Packing, Period, Preemption, Quota,
+    ResourceGroup, Resources, Spent, Victims,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 
-use super::{label_selector, saturating, toleration};
-use crate::{clock, config::Span};
+use crate::{Span, clock, label_selector, saturating, toleration};
 
 const MIN_RUN_TIME_ANNOTATION: &str = "berth.dev/min-run-time";
 const BACKFILL_ANNOTATION: &str = "berth.dev/backfill";
 const RESERVE_ANNOTATION: &str = "berth.dev/reserve-after";
 const RESERVE_AFTER: Duration = Duration::from_secs(30);
-/// These two are a flavor's. The first may be a label.
+/// These four are a flavor's. The first may be a label.
 const CAPACITY_ANNOTATION: &str = "berth.dev/capacity";
 const PATIENCE_ANNOTATION: &str = "berth.dev/wait-for-nodes";
+const PACKING_ANNOTATION: &str = "berth.dev/packing";
+const HEADROOM_ANNOTATION: &str = "berth.dev/headroom";
 /// Like `1000/week`.
 const BUDGET_ANNOTATION: &str = "berth.dev/gpu-hours";
 /// Written by the controller, like `12.5 at 2027-01-04T09:00:00Z`.
 pub const SPENT_ANNOTATION: &str = "berth.dev/gpu-hours-spent";
 
 /// The webhook refuses an annotation that cannot be read. One that is let in all the same counts as absent.
-pub fn flavor(kueue::ResourceFlavor { metadata, spec }: &kueue::ResourceFlavor) -> Flavor {
+pub fn flavor(object @ kueue::ResourceFlavor { metadata, spec }: &kueue::ResourceFlavor) -> Flavor {
     Flavor {
         node_labels: spec.node_labels.clone(),
-        taints: super::taints(&spec.node_taints),
+        taints: crate::taints(&spec.node_taints),
         tolerations: spec.tolerations.iter().map(toleration).collect(),
         topology: spec.topology_name.clone(),
         is_elastic: metadata.annotations.iter().chain(&metadata.labels).find_map(|it| is_elastic(it).ok()?),
+        packing: packing(object.annotations()).ok().flatten().unwrap_or_default(),
+        headroom: headroom(object.annotations()).ok().flatten().unwrap_or_default(),
     }
+}
+
+fn packing(all: &Labels) -> Result<Option<Packing>, String> {
+    annotated(all, PACKING_ANNOTATION, |text| match text {
+        "least-stranded" => Ok(Packing::LeastStranded),
+        "most-allocated" => Ok(Packing::MostAllocated),
+        "spread" => Ok(Packing::Spread),
+        _ => Err("write least-stranded, most-allocated or spread".into()),
+    })
+}
+
+fn headroom(all: &Labels) -> Result<Option<Resources>, String> {
+    let entry = |text: &str| {
+        let (resource, amount) = text.split_once('=').ok_or("write a list like cpu=2, memory=8Gi, nvidia.com/gpu=1")?;
+        let (resource, amount) = (resource.trim(), amount.trim());
+        if !["cpu", "memory", "pods", "ephemeral-storage"].contains(&resource) && !resource.contains(['/', '-']) {
+            return Err(format!("{resource:.64?} is no resource; write one like cpu, memory or nvidia.com/gpu"));
+        }
+        Ok((resource.into(), saturating(amount).map_err(|why| format!("{amount:.64?} {why}"))?))
+    };
+    annotated(all, HEADROOM_ANNOTATION, |text| text.split_terminator([',', ';']).map(entry).collect())
+}
+
+/// Whether it lets consolidation move its workloads, if it says.
+pub fn is_movable(all: &Labels) -> Result<Option<bool>, String> {
+    annotated(all, MOVABLE_ANNOTATION, |text| text.parse().map_err(|_| "write true or false".into()))
 }
 
 fn is_elastic(all: &Labels) -> Result<Option<bool>, String> {
@@ -50,6 +79,7 @@ fn is_elastic(all: &Labels) -> Result<Option<bool>, String> {
 /// How long its new nodes are waited for, if it says. An error is of any of its annotations.
 pub fn patience(flavor: &kueue::ResourceFlavor) -> Result<Option<Duration>, String> {
     is_elastic(flavor.annotations()).and(is_elastic(flavor.labels()))?;
+    packing(flavor.annotations()).and(headroom(flavor.annotations()))?;
     annotated(flavor.annotations(), PATIENCE_ANNOTATION, |text| Span::try_from(text.to_owned()).map(|it| it.0))
 }
 
@@ -78,7 +108,7 @@ pub fn cluster_queue(object: &kueue::ClusterQueue) -> ClusterQueue {
     let budget = budget(annotations);
     let mut member = member(spec.cohort_name.as_ref(), &spec.resource_groups, spec.fair_sharing.as_ref());
     member.fault = member.fault.or(order.clone().err()).or(min_run_time.clone().err()).or(budget.clone().err());
-    member.fault = member.fault.or(reserve_after.clone().err());
+    member.fault = member.fault.or(reserve_after.clone().err()).or(is_movable(annotations).err());
     let (kueue::Preemption { within_cluster_queue, reclaim_within_cohort, borrow_within_cohort: borrow }, search) =
         (&spec.preemption, &spec.flavor_fungibility);
     let checks = spec.admission_checks_strategy.iter().flat_map(|it| &it.admission_checks);
@@ -255,13 +285,31 @@ mod tests {
     }
 
     #[test]
+    fn a_flavor_says_how_it_is_packed_and_a_mistake_there_is_named() {
+        let with = |key: &str, text| -> kueue::ResourceFlavor {
+            serde_json::from_value(json!({ "metadata": { "annotations": { key: text } }, "spec": {} })).unwrap()
+        };
+        assert_eq!(flavor(&with(PACKING_ANNOTATION, "spread")).packing, Packing::Spread);
+        let kept = flavor(&with(HEADROOM_ANNOTATION, "cpu = 500m, nvidia.com/gpu=1,")).headroom;
+        assert_eq!(Vec::from_iter(kept.values().map(|it| it.0)), [500, 1000]);
+        for (key, text, words) in [
+            (PACKING_ANNOTATION, "tight", "write least-stranded"),
+            (HEADROOM_ANNOTATION, "2", "write a list like"),
+            (HEADROOM_ANNOTATION, "gpu=1", "\"gpu\" is no resource"),
+            (HEADROOM_ANNOTATION, "cpu=-1", "\"-1\" is negative"),
+        ] {
+            assert!(patience(&with(key, text)).unwrap_err().contains(words), "{text}");
+        }
+    }
+
+    #[test]
     fn a_policy_that_cannot_be_read_stops_its_queue_and_what_was_spent_reads_back() {
         let with = |key: &str, text| {
             let object = json!({ "metadata": { "annotations": { key: text } }, "spec": {} });
             cluster_queue(&serde_json::from_value(object).unwrap())
         };
         assert_eq!(with(BUDGET_ANNOTATION, " 1.5k / week").budget.unwrap().hours.0, 1_500_000);
-        for key in [BUDGET_ANNOTATION, BACKFILL_ANNOTATION, MIN_RUN_TIME_ANNOTATION] {
+        for key in [BUDGET_ANNOTATION, BACKFILL_ANNOTATION, MIN_RUN_TIME_ANNOTATION, MOVABLE_ANNOTATION] {
             assert!(with(key, "12").member.fault.unwrap().starts_with(&format!("the annotation {key}: ")));
         }
         let stored = "12.050 at 2027-01-04T09:00:00Z";

@@ -1,5 +1,7 @@
 //! One Workload and its pods, with the API server played by merge patches.
 
+mod moving;
+
 use berth_api::names::{SEAT_ANNOTATION, TOPOLOGY_GATE, TPU_HOSTS_ANNOTATION, TPU_ID_ANNOTATION};
 use berth_planner::HOSTNAME;
 use serde::de::DeserializeOwned;

@@ -1,0 +1,56 @@
+//! Files as people save them.
+
+use crate::{Folder, PACK, REPLAY};
+
+#[test]
+fn a_file_reads_the_same_however_it_was_saved() {
+    let folder = Folder::new();
+    let (expected, clean) = (folder.text(REPLAY), ["jobs.csv", "nodes.csv"].map(|it| (it, folder.read(it))));
+    let quoted = |text: &str| String::from_iter(text.lines().map(|it| format!("\"{}\"\n", it.replace(',', "\",\""))));
+    let forms: [&dyn Fn(&str) -> Vec<u8>; 7] = [
+        &|it| format!("\u{feff}{}", it.replace('\n', "\r\n")).into(),
+        &|it| it.replace('\n', "\r").into(),
+        &|it| format!("sep=;\n{};;;\n", it.replace(',', ";")).into(),
+        &|it| format!("Export of March,,\n\n{}", it.replace(',', ", ").replace("num_gpus", "Num GPUs")).into(),
+        &|it| quoted(it).into(),
+        &|it| format!("\u{feff}{}", it.replace(',', "\t")).encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        &|it| [b"R\xe9sum\xe9\n", it.replace("208000", "\"208,000\"").as_bytes()].concat(),
+    ];
+    folder.put("queues.yaml", forms[0](&folder.read("queues.yaml")));
+    for (index, form) in forms.iter().enumerate() {
+        clean.iter().for_each(|(name, text)| _ = folder.put(name, form(text)));
+        assert_eq!(folder.text(REPLAY), expected, "form {index}");
+    }
+}
+
+#[test]
+fn a_bad_row_is_named_by_line_and_column_and_the_rest_are_placed() {
+    let folder = Folder::new();
+    folder.put("pods.csv", "Pods\nname,num_gpu,gpu_milli\na,two,1000\n\nb,1,1001\nc,,\nd,1,500,9\ne,1,500");
+    let ran = folder.run(&format!("{PACK} --placements out.csv"));
+    insta::assert_snapshot!(ran.errors, @r#"
+    pods.csv, line 3, column 2 (num_gpu): it is "two"; write a whole number from 0 to 64
+    pods.csv, line 5, column 3 (gpu_milli): it is "1001"; write a whole number from 1 to 1000
+    pods.csv, line 6, column 2 (num_gpu): it is empty; fill it in
+    pods.csv, line 7, column 4: the header has only 3 columns; put quotes around a cell that has a separator
+    berth: 4 rows could not be read, and are left out of the result
+    "#);
+    assert_eq!(ran.code, Some(1));
+    assert_eq!(folder.read("out.csv"), "name,node,gpus\na,,\nb,,\nc,,\nd,,\ne,l4-1,3\n");
+}
+
+#[test]
+fn a_file_that_cannot_be_used_is_refused_with_the_cause() {
+    let folder = Folder::new();
+    for (content, words) in [
+        (String::new(), "it has no column named"),
+        ("name,cards\na,1".into(), "no column named gpu or gpus"),
+        ("name,gpu\n".into(), "no row that can be used"),
+        ("name,gpu\na,0".into(), "no node has a GPU"),
+        ("name,gpu\n\"a,1\nb,1".into(), "line 2: a quotation mark is never closed"),
+        ("name,gpu,count\na,1,100000\nb,1,1".into(), "more than 100,000 nodes"),
+        ("x".repeat(1 << 20), "line 1: it is longer than 64 KiB"),
+    ] {
+        folder.put("nodes.csv", content).refuses(PACK, words);
+    }
+}

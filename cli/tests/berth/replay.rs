@@ -1,0 +1,79 @@
+//! `berth simulate replay`.
+
+use serde_json::{Value, json};
+
+use crate::{Folder, REPLAY};
+
+fn queues(preemption: &str) -> String {
+    let queue = |name| {
+        let resources = json!([{ "name": "nvidia.com/gpu", "nominalQuota": 8 }]);
+        let group =
+            json!({ "coveredResources": ["nvidia.com/gpu"], "flavors": [{ "name": "f", "resources": resources }] });
+        let spec = json!({
+            "cohortName": "all", "namespaceSelector": {}, "resourceGroups": [group],
+            "preemption": { "reclaimWithinCohort": preemption },
+        });
+        json!({ "kind": "ClusterQueue", "metadata": { "name": name }, "spec": spec })
+    };
+    let flavor = json!({ "kind": "ResourceFlavor", "metadata": { "name": "f" } });
+    json!({ "kind": "List", "items": [flavor, queue("a"), queue("1e5")] }).to_string()
+}
+
+/// The first team borrows all, and the second comes an hour later.
+fn two_teams(preemption: &str) -> Folder {
+    let folder = Folder::new();
+    folder.put("queues.yaml", queues(preemption)).put("nodes.csv", "name,count,gpu\nn,2,8");
+    let jobs = "2017-09-01 00:00:00,10800,16,172800,a\n2017-09-01 01:00:00,3600,8,28800,1e5";
+    folder.put("jobs.csv", format!("timestamp,duration,num_gpus,gpu_time,cluster\n{jobs}"));
+    folder
+}
+
+#[test]
+fn a_change_of_policy_shows_in_waits_preemptions_and_node_hours() {
+    let gist = |preemption, flags| {
+        let result = two_teams(preemption).json(&format!("{REPLAY}{flags}"));
+        let hours = |team: &Value| team["waitSeconds"]["mean"].as_f64().unwrap() / 3600.0;
+        assert_eq!((&result["teams"][0]["name"], &result["utilization"]), (&json!("1e5"), &json!(1.0)));
+        let waits = [&result["teams"][1], &result["teams"][0]].map(hours);
+        (waits, result["total"]["preemptions"].as_u64().unwrap(), result["nodeHours"].as_f64().unwrap())
+    };
+    assert_eq!(gist("Never", ""), ([0.0, 2.0], 0, 7.0));
+    assert_eq!(gist("Any", ""), ([1.0, 0.0], 1, 7.0));
+    assert_eq!(gist("Any", " --restart"), ([1.0, 0.0], 1, 9.0));
+}
+
+#[test]
+fn the_sample_is_reported() {
+    insta::assert_snapshot!(Folder::new().text(REPLAY));
+}
+
+#[test]
+fn a_job_that_can_never_run_is_counted_and_explained() {
+    let folder = two_teams("Never");
+    let text = folder.put("jobs.csv", "timestamp,duration,num_gpus,team\n0,60,24,a\n0,60,1,a").text(REPLAY);
+    assert!(text.contains("1 of the jobs of a never ran: they need more nvidia.com/gpu than the quota"), "{text}");
+}
+
+#[test]
+fn a_bad_manifest_is_named_with_its_field() {
+    let folder = two_teams("Never");
+    for (old, new, words) in [
+        ("cohortName", "cohortname", "queues.yaml: ClusterQueue a: spec.cohortname: there is no such field"),
+        ("\"Never\"", "\"Sometimes\"", "spec.preemption.reclaimWithinCohort"),
+        ("ResourceFlavor", "Secret", "there is no ResourceFlavor f; add it"),
+    ] {
+        folder.put("queues.yaml", queues("Never").replace(old, new)).refuses(REPLAY, words);
+    }
+    folder.put("queues.yaml", "[".repeat(10_000)).refuses(REPLAY, "queues.yaml");
+}
+
+#[test]
+fn a_name_stays_text_in_a_page_and_on_a_terminal() {
+    let folder = two_teams("Never");
+    folder.put("queues.yaml", queues("Never").replace("\"a\"", "\"default\""));
+    folder.put("jobs.csv", "timestamp,duration,num_gpus,team\n0,60,1,<script>\x1b[2J");
+    folder.text(&format!("{REPLAY} --out report.html"));
+    let page = folder.read("report.html");
+    assert!(page.contains("&lt;script&gt;") && !page.contains("<script") && page.contains("<svg"));
+    assert!(folder.text(REPLAY).contains("<script> [2J"));
+}

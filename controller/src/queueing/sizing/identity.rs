@@ -1,0 +1,41 @@
+//! Which workloads are runs of the same job.
+
+use berth_api::{
+    kueue::Workload,
+    names::{MAX_LABEL_VALUE, PROFILE_ANNOTATION, short_hash},
+};
+use kube::ResourceExt;
+use serde_json::json;
+
+pub fn check_name(name: &str) -> Result<(), String> {
+    let is_plain = name.bytes().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit() || it == b'-');
+    let is_valid = is_plain && (1..=MAX_LABEL_VALUE).contains(&name.len()) && name.trim_matches('-') == name;
+    is_valid.then_some(()).ok_or_else(|| {
+        format!(
+            "the annotation {PROFILE_ANNOTATION} is {name:.64?}; write up to 63 lower-case letters, digits and hyphens"
+        )
+    })
+}
+
+/// As its annotation says, or else the same for as many pods with the same images, commands and variables.
+pub fn profile_name(workload: &Workload) -> String {
+    if let Some(name) = workload.annotations().get(PROFILE_ANNOTATION).filter(|it| check_name(it).is_ok()) {
+        return name.clone();
+    }
+    let sets = workload.spec.pod_sets.iter();
+    let containers = sets.filter_map(|set| Some((set.count, set.template.0.get("spec")?["containers"].as_array()?)));
+    let programs = containers.flat_map(|(count, all)| {
+        all.iter().map(move |it| (count, ["image", "command", "args", "env"].map(|key| &it[key])))
+    });
+    let programs = Vec::from_iter(programs);
+    let image =
+        programs.first().and_then(|it| it.1[0].as_str()?.split('@').next()?.rsplit('/').next()?.split(':').next());
+    let stem = String::from_iter(
+        image
+            .unwrap_or_default()
+            .chars()
+            .take(40)
+            .map(|it| if it.is_ascii_alphanumeric() { it.to_ascii_lowercase() } else { '-' }),
+    );
+    format!("{stem}-{}", short_hash(&json!(programs).to_string(), 10)).trim_start_matches('-').into()
+}
