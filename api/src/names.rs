@@ -54,6 +54,25 @@ pub const HELD_TAINT: &str = "berth.dev/held";
 pub const EMPTIED_TAINT: &str = "berth.dev/emptied";
 pub const IN_USE_FINALIZER: &str = "kueue.x-k8s.io/resource-in-use";
 
+/// Of the admission check that sends work to other clusters, and the `managedBy` of a job that it sends.
+pub const FLEET_CONTROLLER: &str = "kueue.x-k8s.io/multikueue";
+/// On all that a manager makes on a worker: which manager it is.
+pub const ORIGIN_LABEL: &str = "kueue.x-k8s.io/multikueue-origin";
+/// These five are on a job and its Workload, and say where in a fleet it may run.
+pub const CLUSTERS_ANNOTATION: &str = "berth.dev/clusters";
+pub const PREFER_ANNOTATION: &str = "berth.dev/prefer";
+pub const SPOT_ANNOTATION: &str = "berth.dev/spot";
+pub const MOST_LOSSES_ANNOTATION: &str = "berth.dev/on-demand-after";
+pub const FAILOVER_ANNOTATION: &str = "berth.dev/failover";
+/// These two are on a ResourceFlavor or a MultiKueueCluster.
+pub const PRICE_ANNOTATION: &str = "berth.dev/price";
+pub const PREEMPTIBLE_ANNOTATION: &str = "berth.dev/preemptible";
+/// These are on a worker's copy of a Workload: the flavors that it may take, whether it may have no new nodes, and the
+/// Unix second after which it must not run.
+pub const OFFERED_ANNOTATION: &str = "berth.dev/offered-flavors";
+pub const NO_NEW_NODES_ANNOTATION: &str = "berth.dev/no-new-nodes";
+pub const LEASE_ANNOTATION: &str = "berth.dev/lease-until";
+
 pub const MAX_POD_SETS: usize = 18;
 pub const MAX_LABEL_VALUE: usize = 63;
 pub const MAX_OBJECT_NAME: usize = 253;

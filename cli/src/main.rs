@@ -1,5 +1,7 @@
 //! `berth`, the command line.
 
+mod cluster;
+mod fleet;
 mod simulate;
 
 use std::{io::ErrorKind, process::ExitCode};
@@ -12,24 +14,34 @@ use clap::{Parser, Subcommand};
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    cluster: cluster::Cluster,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    /// The clusters that this one sends jobs to.
+    #[command(subcommand)]
+    Fleet(fleet::Command),
     /// Runs the controller's planner on a trace, with no cluster.
     #[command(subcommand)]
     Simulate(simulate::Command),
 }
 
-fn main() -> ExitCode {
-    let Command::Simulate(command) = Arguments::parse().command;
-    match simulate::run(command) {
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let Arguments { command, cluster } = Arguments::parse();
+    let result = match command {
+        Command::Fleet(command) => fleet::run(&cluster, command).await,
+        Command::Simulate(command) => simulate::run(command),
+    };
+    match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) => {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("berth: {error:#}");
+            eprintln!("berth: {}", berth_api::report::describe(&*error));
             ExitCode::FAILURE
         }
     }

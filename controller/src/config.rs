@@ -12,13 +12,13 @@ use kube::core::{Selector, SelectorExt};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{kinds::Kinds, savings::Savings};
+use crate::{fleet, kinds::Kinds, savings::Savings};
 
 const MAX_SIZE: u64 = 1 << 20;
 const SYSTEM_NAMESPACES: [&str; 3] = ["kube-system", "kube-public", "kube-node-lease"];
 const KUEUES_LEASE: &str = "c1f6bfd2.kueue.x-k8s.io";
 /// Mostly of Kueue's process, for which Berth has its flags and its chart.
-const UNHONOURED: [&str; 13] = [
+const UNHONOURED: [&str; 12] = [
     "namespace",
     "webhook",
     "leaderElection",
@@ -31,7 +31,6 @@ const UNHONOURED: [&str; 13] = [
     "clientConnection",
     "visibilityServer",
     "queueVisibility",
-    "multiKueue",
 ];
 
 #[derive(Default, Deserialize)]
@@ -41,6 +40,7 @@ pub struct Config {
     fair_sharing: Option<FairSharing>,
     admission_fair_sharing: Option<AdmissionFairSharing>,
     pub resources: Resources,
+    pub multi_kueue: fleet::Settings,
     object_retention_policies: Retentions,
     feature_gates: BTreeMap<String, bool>,
     integrations: Integrations,
@@ -51,6 +51,8 @@ pub struct Config {
     pub kinds: Kinds,
     #[serde(skip)]
     pub savings: Savings,
+    #[serde(skip)]
+    pub fleet: fleet::Flags,
     /// Nothing there is queued, so that it starts while Berth is down.
     #[serde(skip)]
     pub own_namespace: Option<String>,
@@ -237,10 +239,12 @@ impl Config {
             config.wait_for_pods_ready.or((!is_old).then(PodsReady::default)).filter(|_| !never_waits);
         config.unhonoured.extend(config.feature_gates.keys().map(|name| format!("featureGates.{name}")));
         config.unhonoured.extend(config.integrations.rest.keys().map(|name| format!("integrations.{name}")));
+        config.unhonoured.extend(config.multi_kueue.unhonoured());
         config.check().map(|()| config)
     }
 
     fn check(&self) -> Result<()> {
+        self.multi_kueue.check()?;
         let selector = self.managed_jobs_namespace_selector.clone().map(Selector::try_from);
         selector.transpose().context("managedJobsNamespaceSelector")?;
         let Resources { transformations, device_class_mappings: mappings, .. } = &self.resources;

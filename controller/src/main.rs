@@ -6,6 +6,7 @@ mod config;
 mod conversion;
 mod digest;
 mod flavors;
+mod fleet;
 mod jobs;
 mod kinds;
 mod layouts;
@@ -80,6 +81,8 @@ struct Arguments {
     certificate_lifetime_seconds: u32,
     #[command(flatten)]
     savings: savings::Savings,
+    #[command(flatten)]
+    fleet: fleet::Flags,
 }
 
 #[derive(Subcommand)]
@@ -112,7 +115,7 @@ async fn run(arguments: Arguments) -> Result<()> {
 
     let mut config = config::Config::load(arguments.config.as_deref(), arguments.kinds.as_deref())?;
     config.own_namespace.clone_from(&arguments.namespace);
-    config.savings = arguments.savings;
+    (config.savings, config.fleet) = (arguments.savings, arguments.fleet);
     let config = Arc::new(config);
     if !config.unhonoured.is_empty() {
         tracing::warn!("Berth does not act on these settings: {}", config.unhonoured.join(", "));
@@ -127,9 +130,14 @@ async fn run(arguments: Arguments) -> Result<()> {
     };
     let (desk, has_queue) = (Arc::new(queueing::Desk::default()), !arguments.no_queue);
     let queue = async || {
-        let checked = work_queue::WorkQueue::new(Duration::ZERO);
-        let decide = queueing::run(&client, &config, &desk, Some(&checked));
-        tokio::join!(decide, provisioning::run(&client, &checked), jobs::run(client.clone(), config.clone()));
+        let [provisioned, sent] = &[(); 2].map(|()| work_queue::WorkQueue::new(Duration::ZERO));
+        let checked = [provisioned, sent];
+        tokio::join!(
+            queueing::run(&client, &config, &desk, Some(&checked)),
+            provisioning::run(&client, provisioned),
+            fleet::run(&client, &config, &desk, sent),
+            jobs::run(client.clone(), config.clone())
+        );
     };
     let work = async {
         let queue = OptionFuture::from(has_queue.then(|| rival::unless_active(&client, &config.kueues_lease, queue)));

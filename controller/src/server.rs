@@ -64,7 +64,7 @@ pub async fn run(
         .route("/mutate-resource-v1", post(claims::review))
         .route("/mutate-v1-pod", post(pods::review))
         .with_state(client.clone())
-        .merge(jobs::routes(client.clone(), config))
+        .merge(jobs::routes(client.clone(), config, desk.clone()))
         .layer(DefaultBodyLimit::max(MAX_REVIEW))
         .route("/convert", post(conversion::review).layer(DefaultBodyLimit::max(MAX_CONVERSION)));
     let renew = async {

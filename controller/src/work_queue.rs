@@ -66,6 +66,8 @@ impl<K: Ord + Clone + Display, V: Clone> WorkQueue<K, V> {
 
     /// Works for ever, on `width` keys at a time. An item that fails is tried again until a newer one replaces it.
     pub async fn run<F: Future<Output = Result<Next>>>(&self, width: usize, work: impl Fn(K, V) -> F) {
+        // An earlier run may have been dropped in the middle of its work.
+        self.state().running.clear();
         let mut running = FuturesUnordered::new();
         loop {
             let mut next_due = None;
@@ -160,6 +162,15 @@ mod tests {
         [('b', 1), ('a', 1), ('c', 1), ('b', 2)].into_iter().for_each(|(key, value)| queue.push(key, value));
         queue.cancel(&'c');
         assert_eq!(starts(&queue, 1, async {}).await, [(0, 'b', 2), (10, 'a', 1)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_key_whose_work_was_broken_off_can_be_worked_on_again() {
+        let queue = WorkQueue::new(Duration::ZERO);
+        queue.push('a', 1);
+        _ = timeout(FIRST_RETRY, queue.run(1, |_, _| std::future::pending())).await;
+        queue.push('a', 2);
+        assert_eq!(starts(&queue, 1, async {}).await, [(0, 'a', 2)]);
     }
 
     #[tokio::test(start_paused = true)]

@@ -49,6 +49,16 @@ queue:
   # Serves visibility.kueue.x-k8s.io, which needs the API server's aggregation layer.
   visibility: true
 
+# For a cluster that sends jobs to others: docs/fleet.md. Kueue's own settings go in queue.config.multiKueue.
+fleet:
+  # How long a job waits for a worker's new nodes, before it goes elsewhere.
+  waitForNodes: 10m
+  # The source of a volume, such as {secret: {secretName: workers}}, for kubeconfigs in /etc/multikueue/kubeconfigs.
+  kubeconfigVolume: {}
+  # Accepts one that runs a program, reads a file or does not verify its server. Whoever can write a Secret in this
+  # namespace can then act as the controller.
+  allowUnsafeKubeconfigs: false
+
 # Moves work that allows it, to empty nodes and to make room for gangs: docs/savings.md.
 consolidation:
   # Otherwise it only reports what it would do: kubectl get savings berth -o yaml.

@@ -2,6 +2,7 @@
 //! simulator both use it, so they read a queue alike.
 
 pub mod clock;
+pub mod fleet;
 mod matching;
 mod queues;
 mod settings;

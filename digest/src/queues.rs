@@ -79,6 +79,7 @@ fn is_elastic(all: &Labels) -> Result<Option<bool>, String> {
 /// How long its new nodes are waited for, if it says. An error is of any of its annotations.
 pub fn patience(flavor: &kueue::ResourceFlavor) -> Result<Option<Duration>, String> {
     is_elastic(flavor.annotations()).and(is_elastic(flavor.labels()))?;
+    crate::fleet::tariff(flavor.annotations())?;
     packing(flavor.annotations()).and(headroom(flavor.annotations()))?;
     annotated(flavor.annotations(), PATIENCE_ANNOTATION, |text| Span::try_from(text.to_owned()).map(|it| it.0))
 }
@@ -159,7 +160,11 @@ pub fn spent_text(Spent { hours, at }: Spent) -> String {
     format!("{}.{:03} at {}", hours.0 / 1000, hours.0 % 1000, clock::stamp(at).0)
 }
 
-fn annotated<T>(all: &Labels, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
+pub(crate) fn annotated<T>(
+    all: &Labels,
+    key: &str,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, String> {
     all.get(key).map(|text| parse(text.trim()).map_err(|why| format!("the annotation {key}: {why}"))).transpose()
 }
 

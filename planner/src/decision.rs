@@ -73,6 +73,10 @@ pub enum Obstacle {
     NodeSelector,
     /// The workload that it replaces has another flavor.
     Replaced,
+    /// The manager that sent it has asked for others.
+    NotOffered,
+    /// It is of other clusters, and none of them answers.
+    NoWorker,
     /// The pods ask for a topology, and other flavors have one.
     NoTopology,
     /// The pods ask for none, and other flavors have none.

@@ -65,6 +65,7 @@ pub(crate) struct Tenant {
     pub ends: Option<Time>,
     /// Whether another has grown from it.
     pub replaced: bool,
+    pub is_cut_off: bool,
 }
 
 /// The least has the least to lose: a promise, then the lowest priority, then the newest.

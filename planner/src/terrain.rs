@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    Flavor, Name, Packing, PodSet, Requirement, Test,
+    ClusterQueue, Flavor, Name, Packing, PodSet, Requirement, Test,
     backlog::Rank,
     placement::{Ask, Cluster, NodeId, Policy, Wish},
 };
@@ -27,6 +27,8 @@ pub(crate) struct Terrain {
     pub topologies: BTreeMap<String, Arc<[String]>>,
     /// The admission checks that get nodes.
     pub provisioners: BTreeSet<String>,
+    /// Those that send work to other clusters.
+    pub dispatchers: BTreeSet<String>,
     pub is_autoscaled: bool,
     /// By flavor: how many workloads have been admitted to wait for its nodes.
     pub scaling: BTreeMap<String, usize>,
@@ -47,6 +49,10 @@ impl Terrain {
     pub fn levels(&self, topology: Option<&String>) -> Option<&Arc<[String]>> {
         let name = topology.map_or(USUAL_TOPOLOGY, |it| it);
         self.topologies.get(name).or((name == USUAL_TOPOLOGY).then(|| &*USUAL_LEVELS))
+    }
+
+    pub fn sends_away(&self, queue: &ClusterQueue, flavor: &str) -> bool {
+        queue.checks_of(flavor).any(|it| self.dispatchers.contains(it))
     }
 
     pub fn wish(&self, set: &PodSet, count: u32, flavors: &[&Flavor]) -> Wish {

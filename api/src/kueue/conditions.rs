@@ -20,6 +20,8 @@ pub const BLOCKED_ON_GATES: &str = "BlockedOnPreemptionGates";
 pub const WAITING_FOR_NODES: &str = "berth.dev/WaitingForNodes";
 /// True while consolidation takes a workload's pods to the nodes of its admission.
 pub const MOVING: &str = "berth.dev/Moving";
+/// Says where a workload stands in a fleet. It is true while its pods are bound in its cluster.
+pub const DISPATCHED: &str = "berth.dev/Dispatched";
 /// Present, and true, while the spec sets fields that have no effect.
 pub const UNHONOURED: &str = "berth.dev/UnhonouredFields";
 
@@ -29,6 +31,8 @@ pub const NO_MATCHING_FLAVOR: &str = "NoMatchingFlavor";
 pub const EXCEEDS_MAX_QUOTA: &str = "ExceedsMaxQuota";
 pub const EXCEEDS_NODES: &str = "ExceedsNodeCapacity";
 pub const DEACTIVATED: &str = "Deactivated";
+/// A reason of [`DISPATCHED`].
+pub const CUT_OFF: &str = "WorkerCutOff";
 /// The reasons for a false `PodsReady`.
 pub const WAIT_FOR_START: &str = "WaitForStart";
 pub const WAIT_FOR_RECOVERY: &str = "WaitForRecovery";

@@ -5,7 +5,7 @@ use serde_with::skip_serializing_none;
 
 use super::CheckStatus;
 
-/// Not honoured: a check that names it is not active.
+/// The workers, in the order in which they are preferred.
 #[skip_serializing_none]
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -23,7 +23,7 @@ pub enum QuotaManagement {
     Automated,
 }
 
-/// Not honoured.
+/// How the worker is reached.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[kube(group = "kueue.x-k8s.io", version = "v1beta2", kind = "MultiKueueCluster", shortname = "mkc")]

@@ -72,6 +72,18 @@ fn split(splitter: &mut Reader, line: &str) -> Vec<String> {
     }
 }
 
+/// A spreadsheet may write a date as the days since 1900, which would pass for seconds.
+pub fn refuse_serial_dates(path: &Path, mut times: impl Iterator<Item = Duration> + Clone) -> Result<()> {
+    let has_fractions = times.clone().any(|it| it.subsec_nanos() > 0);
+    let are_days = has_fractions && times.all(|it| (36_526..73_051).contains(&it.as_secs()));
+    ensure!(
+        !are_days,
+        "{}: its times look like a spreadsheet's days; save them like 2026-03-14 09:30:00",
+        path.display()
+    );
+    Ok(())
+}
+
 impl Sheet {
     /// Its header is the first line that has all of `required`.
     pub fn open(path: &Path, required: &[Column]) -> Result<Self> {

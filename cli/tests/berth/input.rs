@@ -2,12 +2,14 @@
 
 use crate::{Folder, PACK, REPLAY};
 
+type Form<'a> = &'a dyn Fn(&str) -> Vec<u8>;
+
 #[test]
 fn a_file_reads_the_same_however_it_was_saved() {
     let folder = Folder::new();
     let (expected, clean) = (folder.text(REPLAY), ["jobs.csv", "nodes.csv"].map(|it| (it, folder.read(it))));
     let quoted = |text: &str| String::from_iter(text.lines().map(|it| format!("\"{}\"\n", it.replace(',', "\",\""))));
-    let forms: [&dyn Fn(&str) -> Vec<u8>; 7] = [
+    let forms: [Form<'_>; 7] = [
         &|it| format!("\u{feff}{}", it.replace('\n', "\r\n")).into(),
         &|it| it.replace('\n', "\r").into(),
         &|it| format!("sep=;\n{};;;\n", it.replace(',', ";")).into(),
@@ -42,6 +44,9 @@ fn a_bad_row_is_named_by_line_and_column_and_the_rest_are_placed() {
 #[test]
 fn a_file_that_cannot_be_used_is_refused_with_the_cause() {
     let folder = Folder::new();
+    folder
+        .put("jobs.csv", "timestamp,duration,num_gpus,team\n46083.34,60,1,product")
+        .refuses(REPLAY, "spreadsheet's days");
     for (content, words) in [
         (String::new(), "it has no column named"),
         ("name,cards\na,1".into(), "no column named gpu or gpus"),

@@ -1,4 +1,5 @@
 //! The built `berth`, on files.
+#![cfg(test)]
 
 mod input;
 mod pack;

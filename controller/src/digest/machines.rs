@@ -50,6 +50,15 @@ impl Marks {
     }
 }
 
+const NOTICES: [&str; 6] = [
+    "aws-node-termination-handler/spot-itn",
+    "cloud.google.com/impending-node-termination",
+    "node.cloudprovider.kubernetes.io/shutdown",
+    "node.kubernetes.io/not-ready",
+    "node.kubernetes.io/out-of-service",
+    "node.kubernetes.io/unreachable",
+];
+
 #[derive(Default)]
 struct Machine {
     /// With no devices, and with the text of its inventory.
@@ -118,6 +127,12 @@ impl Machines {
 
     pub fn labels(&self, node: &str) -> Option<&planner::Labels> {
         Some(&self.all.get(node)?.node.as_ref()?.0.labels)
+    }
+
+    /// Whether it has gone, does not answer, or has been given notice.
+    pub fn is_going(&self, node: &str) -> bool {
+        let node = self.all.get(node).and_then(|it| it.node.as_ref());
+        node.is_none_or(|it| it.0.taints.iter().any(|it| NOTICES.contains(&&*it.key)))
     }
 
     pub fn marks(&self, node: &str) -> Marks {

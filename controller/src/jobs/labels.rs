@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 pub use berth_api::names::POD_SET_LABEL;
 use berth_api::names::{
-    GATED_BY_ANNOTATION, MOVABLE_ANNOTATION, PLACEMENT_ANNOTATION, PROFILE_ANNOTATION, QUEUE_NAME_LABEL,
+    CLUSTERS_ANNOTATION, FAILOVER_ANNOTATION, GATED_BY_ANNOTATION, MOST_LOSSES_ANNOTATION, MOVABLE_ANNOTATION,
+    PLACEMENT_ANNOTATION, PREFER_ANNOTATION, PROFILE_ANNOTATION, QUEUE_NAME_LABEL, SPOT_ANNOTATION,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
@@ -23,6 +24,10 @@ pub const PLACED_MARK: &str = "berth.dev/placed";
 
 /// The annotations that a Workload follows even while it runs.
 pub const LIVE: [&str; 2] = [MOVABLE_ANNOTATION, PROFILE_ANNOTATION];
+
+/// Those that say where in a fleet it may run.
+pub const WISHES: [&str; 5] =
+    [CLUSTERS_ANNOTATION, FAILOVER_ANNOTATION, MOST_LOSSES_ANNOTATION, PREFER_ANNOTATION, SPOT_ANNOTATION];
 
 pub fn label<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a String> {
     meta.labels.as_ref()?.get(key)
@@ -57,7 +62,7 @@ pub fn least_pods(meta: &ObjectMeta) -> Result<Option<i32>, String> {
 pub fn passed_on(meta: &ObjectMeta) -> BTreeMap<String, String> {
     let all = meta.annotations.iter().flatten();
     let passed = all.clone().filter(|(key, _)| {
-        [GATED_BY_ANNOTATION, MOVABLE_ANNOTATION, PLACEMENT_ANNOTATION, PROFILE_ANNOTATION].contains(&key.as_str())
+        [GATED_BY_ANNOTATION, PLACEMENT_ANNOTATION].iter().chain(&LIVE).chain(&WISHES).any(|it| it == key)
             || key.starts_with(PARAMETER_PREFIX)
     });
     // JobSet and LeaderWorkerSet then steer the pods themselves.

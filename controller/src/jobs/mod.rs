@@ -5,8 +5,8 @@
 
 mod defaults;
 mod follow;
-mod gated;
-mod labels;
+pub mod gated;
+pub mod labels;
 mod perform;
 mod slices;
 mod step;
@@ -20,8 +20,10 @@ pub use defaults::LABEL as DEFAULT_QUEUE_LABEL;
 pub use gated::{GATE, MANAGED_LABEL};
 use kube::Client;
 use perform::Performer;
+pub use step::RESUBMITTED_ANNOTATION;
 use tokio::sync::oneshot;
 pub use webhook::routes;
+pub use workload::owner;
 
 use crate::{config::Config, work_queue::WorkQueue};
 
@@ -29,9 +31,9 @@ use crate::{config::Config, work_queue::WorkQueue};
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct JobId {
     /// Its kind's name, or [`gated::GROUP`].
-    kind: String,
-    key: Key,
-    uid: String,
+    pub kind: String,
+    pub key: Key,
+    pub uid: String,
 }
 
 impl fmt::Display for JobId {

@@ -87,6 +87,11 @@ pub fn holds_quota(workload: &Workload) -> bool {
     workload.status.iter().any(|status| status.admission.is_some())
 }
 
+/// Whether it may have pods in another cluster.
+pub fn is_away(workload: &Workload) -> bool {
+    workload.status.iter().any(|it| it.cluster_name.is_some()) && !is(workload, FINISHED)
+}
+
 /// How many pods of a set it holds quota for.
 pub fn pods_given(workload: &Workload, set: &str) -> i32 {
     let assignments = workload.status.iter().flat_map(|it| &it.admission).flat_map(|it| &it.pod_set_assignments);
@@ -150,6 +155,8 @@ pub fn next(job: Option<&Job>, workload: Option<&Workload>) -> Option<Step> {
         true if outdated || is(workload, EVICTED) || is(workload, ADMITTED) && objection.is_some() => {
             Some(Step::Release)
         }
+        // Its operator would run it here too.
+        true if is_away(workload) && !job.is_for_fleet() => while_admitted(&job.metadata, workload, &[], false),
         true => objection.is_none().then_some(Step::Start),
         false => while_waiting(&job.metadata, workload, &pods_ended(job, workload)),
     }
@@ -200,7 +207,8 @@ pub fn may_reclass(meta: &ObjectMeta, workload: &Workload) -> bool {
 
 /// The Workload's pods that will not run again. Only those that have succeeded count: an elastic job's size is in its spec.
 pub fn pods_ended(job: &Job, workload: &Workload) -> Vec<ReclaimablePods> {
-    let ending = job.sets().iter().filter(|set| !job.is_elastic() && set.left < set.count);
+    // In another cluster it would start from nothing.
+    let ending = job.sets().iter().filter(|set| !job.is_elastic() && !job.is_for_fleet() && set.left < set.count);
     let ended = ending.filter_map(|set| {
         let count = workload.spec.pod_sets.iter().find(|it| it.name == set.name)?.count - set.left;
         (count > 0).then(|| ReclaimablePods { name: set.name.clone(), count })

@@ -2,7 +2,10 @@
 
 use berth_api::{
     kueue::{Opaque, PodSet, Ranks, TopologyRequest, Workload, WorkloadSpec},
-    names::{self, IN_USE_FINALIZER, JOB_UID_LABEL, REPLACES_ANNOTATION, SLICE_NAME_ANNOTATION, SUBMITTED_ANNOTATION},
+    names::{
+        self, IN_USE_FINALIZER, JOB_UID_LABEL, ORIGIN_LABEL, REPLACES_ANNOTATION, SLICE_NAME_ANNOTATION,
+        SUBMITTED_ANNOTATION,
+    },
 };
 use berth_planner::Key;
 use k8s_openapi::{
@@ -21,8 +24,6 @@ use crate::kinds::{self, ELASTIC, Gates, Job, Kinds};
 
 /// Unlike an owner reference, this outlasts a deletion that orphans the job's pods.
 const OWNER_ANNOTATION: &str = "kueue.x-k8s.io/job-owner-name";
-/// On a Workload that MultiKueue has copied here, which has no job until it is admitted.
-const ORIGIN_LABEL: &str = "kueue.x-k8s.io/multikueue-origin";
 /// A job's `spec.selector`, if it was set by hand. Its pods may have to be found after it has gone.
 const SELECTOR_ANNOTATION: &str = "berth.dev/pod-selector";
 const BATCH_JOB: &str = "batch/job";
@@ -42,6 +43,7 @@ pub fn owner(workload: &Workload, kinds: &Kinds) -> Option<JobId> {
     let pod = kinds.named(gated::POD).into_iter().filter(|it| it.gates == Some(Gates::Own));
     let mut all = kinds.queued().iter().filter(|it| it.suspend.is_some()).chain(pod);
     let (kind, name) = match workload.owner_references() {
+        // A manager's copy has no job until it is admitted.
         [] if workload.labels().contains_key(ORIGIN_LABEL) => return None,
         // Kueue leaves no name in one whose job has gone. Any will do, as no job has that UID.
         [] => (

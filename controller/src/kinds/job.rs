@@ -4,7 +4,7 @@ use std::{ops::Deref, sync::Arc};
 
 use berth_api::{
     kueue::PodSet,
-    names::{MAX_POD_SETS, QUEUE_NAME_LABEL},
+    names::{FLEET_CONTROLLER, MAX_POD_SETS, QUEUE_NAME_LABEL},
 };
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use kube::{Client, ResourceExt, api::DynamicObject};
@@ -104,6 +104,11 @@ impl Job {
         self.kind.suspend.as_ref().is_some_and(|path| path.get(&self.json) == true)
     }
 
+    /// Whether its operator leaves it alone, so that it can have the status of its twin in another cluster.
+    pub fn is_for_fleet(&self) -> bool {
+        self.kind.managed_by.as_ref().is_some_and(|path| path.get(&self.json) == FLEET_CONTROLLER)
+    }
+
     pub fn is_elastic(&self) -> bool {
         self.annotations().get(ELASTIC).is_some_and(|it| it == "true")
     }
@@ -115,7 +120,7 @@ impl Job {
 
     /// Whether its operator says that it still has pods.
     pub fn is_active(&self) -> bool {
-        self.scope.holds(self.kind.active.as_ref())
+        !self.is_for_fleet() && self.scope.holds(self.kind.active.as_ref())
     }
 
     /// `pods` is how many should be. A kind that cannot tell is always ready.

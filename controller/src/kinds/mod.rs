@@ -41,6 +41,8 @@ pub struct Kind {
     /// A second flag, which is only ever cleared.
     pub also_resumes: Option<Path>,
     pub gates: Option<Gates>,
+    /// The field by which its operator can be told to leave it alone.
+    pub managed_by: Option<Path>,
     wraps: Option<Wraps>,
     /// Whether it can run with more pods than it started with.
     #[serde(default)]

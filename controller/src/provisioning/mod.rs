@@ -37,7 +37,6 @@ use crate::{
 /// Of a Workload's annotations that become parameters of its requests.
 pub const PARAMETER_PREFIX: &str = "provreq.kueue.x-k8s.io/";
 pub const CONTROLLER: &str = "kueue.x-k8s.io/provisioning-request";
-const FLEET_CONTROLLER: &str = "kueue.x-k8s.io/multikueue";
 
 #[derive(Default)]
 struct Known {
@@ -137,14 +136,6 @@ impl Provisioner<'_> {
         match trouble {
             Some(None) => editor.set(ACTIVE, true, ACTIVE, "Nodes can be asked for"),
             Some(Some(why)) => editor.set(ACTIVE, false, "BadParametersRef", why),
-            None if check.spec.controller_name == FLEET_CONTROLLER => {
-                editor.set(
-                    ACTIVE,
-                    false,
-                    "NotSupported",
-                    "Berth sends no workload to another cluster; remove this check",
-                );
-            }
             None => {}
         }
         if conditions != old {

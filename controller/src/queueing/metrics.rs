@@ -15,7 +15,8 @@ pub const ATTEMPT_DURATION: &str = "admission_attempt_duration_seconds";
 pub const RUN_TIME: &str = "berth_job_run_time_seconds";
 const OWN_PREFIX: &str = "berth_";
 /// By the end of the name.
-const OWN_HELP: [(&str, &str); 10] = [
+const OWN_HELP: [(&str, &str); 11] = [
+    ("dispatches", "The times that a job has been sent to a worker"),
     ("allocated_gpus", "The accelerators that pods have or have been given, parts of cards included"),
     ("allocation_ratio", "Those, over all of the flavor's nodes, or over the queue's nominal quota"),
     ("utilization_ratio", "The part of the time in which the allocated GPUs ran a kernel"),

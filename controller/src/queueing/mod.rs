@@ -24,8 +24,10 @@ use std::{sync::Arc, time::Duration};
 use berth_planner::Key;
 use futures::{StreamExt, stream};
 use kube::{Client, runtime::watcher::Config as Filter};
-pub use model::{Model, Waiting};
+pub use lifecycle::BY_CHECK;
+pub use model::{Charge, Model, Waiting};
 pub use sizing::check_name as check_profile_name;
+pub use steering::{BY_NO_NODES, BY_NODES};
 use tokio::{
     sync::{Mutex, mpsc, oneshot},
     time::sleep,
@@ -66,7 +68,7 @@ impl Desk {
 }
 
 /// With `checked` it decides, and tells there of each workload that has admission checks. Without, it only answers.
-pub async fn run(client: &Client, config: &Arc<Config>, desk: &Desk, checked: Option<&WorkQueue<Key, ()>>) {
+pub async fn run(client: &Client, config: &Arc<Config>, desk: &Desk, checked: Option<&[&WorkQueue<Key, ()>]>) {
     let (writer, all) = (Writer::new(client), Filter::default);
     let named = |name| all().fields(&format!("metadata.name={name}"));
     let mut watches = vec![
@@ -101,6 +103,7 @@ pub async fn run(client: &Client, config: &Arc<Config>, desk: &Desk, checked: Op
     if checked.is_some() {
         watches.extend([
             aside(updates(client, all(), Model::gpu_usage), |_| ()),
+            aside(updates(client, all(), Model::capacity_report), |_| ()),
             aside(updates(client, all(), Model::savings_report), |_| ()),
             aside(updates(client, all(), Model::gpu_profile), Model::profiles_are_listed),
         ]);
@@ -124,7 +127,10 @@ pub async fn run(client: &Client, config: &Arc<Config>, desk: &Desk, checked: Op
                 let output = model.decide(clock::now());
                 output.writes.into_iter().for_each(|(target, write)| writer.push(target, write));
                 output.news.into_iter().for_each(|news| writer.tell(news));
-                output.checked.into_iter().for_each(|key| checked.into_iter().for_each(|it| it.push(key.clone(), ())));
+                output
+                    .checked
+                    .into_iter()
+                    .for_each(|key| checked.into_iter().flatten().for_each(|it| it.push(key.clone(), ())));
             }
         }
     };

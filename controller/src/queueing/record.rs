@@ -6,18 +6,20 @@ use berth_api::{
     kueue::{
         self, Domains, GatePosition, PodSetRequest, Verdict, WorkloadStatus,
         conditions::{
-            self, ADMITTED, DEACTIVATION_TARGET, EVICTED, FINISHED, MOVING, PODS_READY, QUOTA_RESERVED,
-            WAITING_FOR_NODES,
+            self, ADMITTED, CUT_OFF, DEACTIVATION_TARGET, DISPATCHED, EVICTED, FINISHED, MOVING, PODS_READY,
+            QUOTA_RESERVED, WAITING_FOR_NODES,
         },
     },
     names::{
-        GATED_BY_ANNOTATION, IN_USE_FINALIZER, JOB_UID_LABEL, LINEAGE_ANNOTATION, REPLACES_ANNOTATION,
-        SLICE_NAME_ANNOTATION, SUBMITTED_ANNOTATION,
+        GATED_BY_ANNOTATION, IN_USE_FINALIZER, JOB_UID_LABEL, LEASE_ANNOTATION, LINEAGE_ANNOTATION,
+        NO_NEW_NODES_ANNOTATION, OFFERED_ANNOTATION, ORIGIN_LABEL, REPLACES_ANNOTATION, SLICE_NAME_ANNOTATION,
+        SUBMITTED_ANNOTATION,
     },
     quantity::Quantity,
 };
 use berth_planner::{
-    Admission, Decision, Demand, HOSTNAME, Holding, Key, Placement, PodSet, Resources, State, Time, Version, Workload,
+    Admission, Decision, Demand, HOSTNAME, Holding, Key, Labels, Placement, PodSet, Resources, State, Time, Version,
+    Workload,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, OwnerReference};
 use kube::ResourceExt;
@@ -63,6 +65,8 @@ pub struct Record {
     pub is_movable: Option<bool>,
     /// The name of its GpuProfile.
     pub profile: String,
+    /// If it is a manager's copy.
+    pub offer: Option<Box<Offer>>,
     may_preempt: bool,
     counts: Vec<(String, u32)>,
     pub sets: Sets,
@@ -75,6 +79,33 @@ pub struct Record {
     pub remedy: Option<Remedy>,
     /// When its status must be looked at again.
     pub deadline: Option<Time>,
+}
+
+/// The terms on which a manager has sent a workload.
+pub struct Offer {
+    flavors: Vec<String>,
+    takes_no_new_nodes: bool,
+    pub lease_end: Option<Time>,
+}
+
+impl Offer {
+    fn new(annotations: &Labels) -> Self {
+        Self {
+            flavors: digest::fleet::names(annotations, OFFERED_ANNOTATION),
+            takes_no_new_nodes: annotations.contains_key(NO_NEW_NODES_ANNOTATION),
+            lease_end: annotations.get(LEASE_ANNOTATION).and_then(|it| it.parse().ok()).map(Time::from_secs),
+        }
+    }
+
+    /// The flavors are for the pods that have devices, if any do.
+    fn bind(&self, sets: &mut [PodSet]) {
+        let has_devices = |set: &PodSet| set.pod.as_ref().is_some_and(|it| it.has_devices);
+        let has_any = sets.iter().any(has_devices);
+        for set in sets {
+            set.takes_no_new_nodes = self.takes_no_new_nodes;
+            set.flavors = if has_devices(set) || !has_any { self.flavors.clone() } else { Vec::new() };
+        }
+    }
 }
 
 impl Record {
@@ -114,6 +145,7 @@ impl Record {
             lineage: annotation(LINEAGE_ANNOTATION).cloned(),
             is_movable: digest::is_movable(object.annotations()).unwrap_or(Some(false)),
             profile: sizing::profile_name(&object),
+            offer: object.labels().contains_key(ORIGIN_LABEL).then(|| Offer::new(object.annotations()).into()),
             may_preempt: spec.preemption_gates.iter().all(|gate| is_open(&gate.name)),
             counts: spec.pod_sets.iter().map(|set| (set.name.clone(), set.count.unsigned_abs())).collect(),
             sets: Sets::new(&object),
@@ -132,6 +164,11 @@ impl Record {
     /// Since when a condition has been true.
     pub fn since(&self, kind: &str) -> Option<Time> {
         self.is(kind).map(|it| clock::of(&it.last_transition_time))
+    }
+
+    /// Whether it may have pods in another cluster.
+    pub fn is_away(&self) -> bool {
+        self.status.cluster_name.is_some() && self.is(FINISHED).is_none()
     }
 
     /// As its next version will have it.
@@ -194,23 +231,27 @@ impl Record {
             _ if self.is(FINISHED).is_some() => return None,
             Some(admission) => State::Holding(Holding {
                 // What its pods share cannot be told from what each has, so it keeps it all.
-                admission: Admission {
+                admission: self.with_new_flavors(Admission {
                     placement: self.placement(machines),
                     ..digest::admission(admission, |name| {
                         (self.count(name), if self.sets.shares_a_claim() { u32::MAX } else { self.left(name) })
                     })
-                },
+                }),
                 pod_sets: self.placed_sets(namespace, prices, config),
                 since: self.since(QUOTA_RESERVED).unwrap_or(self.created),
                 admitted: self.since(ADMITTED),
-                pods_ready: self.is(PODS_READY).is_some(),
+                pods_ready: self.is(PODS_READY).is_some() || self.is_away(),
                 leaving: self.is(EVICTED).is_some(),
                 is_moving: self.is_moving(),
+                is_cut_off: conditions::find(&self.status.conditions, DISPATCHED)
+                    .is_some_and(|it| it.reason == CUT_OFF)
+                    && self.is_away(),
             }),
             None if is_out || self.is(DEACTIVATION_TARGET).is_some() => return None,
             None if self.rests_until() > Some(now) || self.has_failed_a_check() => State::Pending(Demand::Resting),
             None => {
-                let priced = prices.of(&self.sets, namespace, |name| self.left(name), &config.resources);
+                let mut priced = prices.of(&self.sets, namespace, |name| self.left(name), &config.resources);
+                self.offer.iter().zip(&mut priced).for_each(|(offer, sets)| offer.bind(sets));
                 self.requests = priced.iter().flatten().map(request).collect();
                 State::Pending(priced.map_or_else(Demand::Invalid, |sets| Demand::Pods {
                     sets,
@@ -235,6 +276,16 @@ impl Record {
             gang: self.gang.clone(),
             state,
         })
+    }
+
+    /// It holds both the old and the new until that is written, since the write may fail.
+    fn with_new_flavors(&self, mut admission: Admission) -> Admission {
+        let new = if let Some(Remedy::Recharge(new)) = &self.remedy { &new.pod_sets[..] } else { &[] };
+        for (set, new) in admission.pod_sets.iter_mut().zip(new) {
+            let more = Vec::from_iter(new.usage.iter().filter(|it| set.usage.iter().all(|old| old.0 != it.0)).cloned());
+            set.usage.extend(more);
+        }
+        admission
     }
 
     fn assignments(&self) -> impl Iterator<Item = &kueue::PodSetAssignment> {

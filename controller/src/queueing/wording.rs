@@ -116,6 +116,8 @@ fn obstacle(flavor: &str, obstacle: &Obstacle) -> String {
         Obstacle::Taint(key) => format!("untolerated taint {key} in flavor {flavor}"),
         Obstacle::NodeSelector => format!("flavor {flavor} doesn't match node affinity"),
         Obstacle::Replaced => format!("the workload that it grows from is not in flavor {flavor}"),
+        Obstacle::NotOffered => format!("its manager has not asked for flavor {flavor}"),
+        Obstacle::NoWorker => format!("flavor {flavor} is of other clusters, and its admission check is not active"),
         Obstacle::NoTopology => format!("flavor {flavor} has no topologyName"),
         Obstacle::OnlyTopology => format!("flavor {flavor} is only for pods that ask for a topology"),
         Obstacle::NoLevel(level) => format!("the Topology of flavor {flavor} has no level {level}; correct either"),

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use berth_api::{
     events::{Recorder, Severity},
     kueue::{AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload},
-    own::{GpuProfile, SavingsReport},
+    own::{CapacityReport, GpuProfile, SavingsReport},
     report::describe,
 };
 use berth_planner::Key;
@@ -42,6 +42,7 @@ const MOST_NEWS: usize = 1000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     AdmissionCheck,
+    CapacityReport,
     ClusterQueue,
     Cohort,
     GpuProfile,
@@ -71,6 +72,7 @@ impl Target {
     fn resource(&self) -> ApiResource {
         match self.kind {
             Kind::AdmissionCheck => ApiResource::erase::<AdmissionCheck>(&()),
+            Kind::CapacityReport => ApiResource::erase::<CapacityReport>(&()),
             Kind::ClusterQueue => ApiResource::erase::<ClusterQueue>(&()),
             Kind::Cohort => ApiResource::erase::<Cohort>(&()),
             Kind::GpuProfile => ApiResource::erase::<GpuProfile>(&()),

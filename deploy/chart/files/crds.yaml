@@ -1973,7 +1973,7 @@ spec:
         description: A cluster that workloads can be sent to.
         properties:
           spec:
-            description: Not honoured.
+            description: How the worker is reached.
             properties:
               clusterProfileRef:
                 nullable: true
@@ -2062,7 +2062,7 @@ spec:
         description: A cluster that workloads can be sent to.
         properties:
           spec:
-            description: Not honoured.
+            description: How the worker is reached.
             properties:
               clusterSource:
                 description: One of the two.
@@ -2171,7 +2171,7 @@ spec:
         description: The clusters that a queue's workloads may run in.
         properties:
           spec:
-            description: "Not honoured: a check that names it is not active."
+            description: The workers, in the order in which they are preferred.
             properties:
               clusters:
                 items:
@@ -2205,7 +2205,7 @@ spec:
         description: The clusters that a queue's workloads may run in.
         properties:
           spec:
-            description: "Not honoured: a check that names it is not active."
+            description: The workers, in the order in which they are preferred.
             properties:
               clusters:
                 items:
@@ -3764,6 +3764,117 @@ spec:
     storage: true
     subresources:
       status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: capacityreports.berth.dev
+spec:
+  group: berth.dev
+  names:
+    kind: CapacityReport
+    plural: capacityreports
+    shortNames:
+    - capacity
+    singular: capacityreport
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.flavors[*].name
+      name: Flavors
+      type: string
+    - jsonPath: .status.renewedAt
+      name: Renewed
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: What this cluster could run, for the managers that send it work.
+        properties:
+          spec:
+            description: A manager creates it, empty, and from then on the worker keeps its status.
+            type: object
+          status:
+            nullable: true
+            properties:
+              flavors:
+                default: []
+                description: Those that a queue has quota for.
+                items:
+                  properties:
+                    elastic:
+                      default: false
+                      description: Whether nodes are added for work that needs them.
+                      type: boolean
+                    name:
+                      default: ""
+                      type: string
+                    nodes:
+                      description: Those that take pods. Absent in a cluster that has no Node.
+                      items:
+                        description: Like nodes.
+                        properties:
+                          count:
+                            default: 0
+                            format: int32
+                            type: integer
+                          milliAccelerators:
+                            default: 0
+                            description: Those of each that work, and that are free, in thousandths.
+                            format: int32
+                            type: integer
+                          milliFree:
+                            default: 0
+                            format: int32
+                            type: integer
+                        type: object
+                      nullable: true
+                      type: array
+                    preemptible:
+                      default: false
+                      type: boolean
+                    price:
+                      description: Of one accelerator for an hour.
+                      format: double
+                      nullable: true
+                      type: number
+                    quota:
+                      additionalProperties:
+                        maxLength: 64
+                        minimum: 0.0
+                        pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                        x-kubernetes-int-or-string: true
+                      default: {}
+                      description: The nominal quota of all queues and cohorts.
+                      type: object
+                    stockOut:
+                      description: When that last failed.
+                      format: date-time
+                      nullable: true
+                      type: string
+                  type: object
+                type: array
+              localQueues:
+                default: 0
+                format: int64
+                type: integer
+              renewedAt:
+                default: "1970-01-01T00:00:00Z"
+                description: At each change, and at least once a minute.
+                format: date-time
+                type: string
+              workloads:
+                default: 0
+                description: The workloads that hold quota.
+                format: int64
+                type: integer
+            type: object
+        required:
+        - spec
+        title: CapacityReport
+        type: object
+    served: true
+    storage: true
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

@@ -4,6 +4,7 @@ batch/job:
   kind: Job
   plural: jobs
   suspend: spec.suspend
+  managedBy: spec.managedBy
   elastic: true
   podSets:
     - at: spec
@@ -54,6 +55,7 @@ jobset.x-k8s.io/jobset:
   kind: JobSet
   plural: jobsets
   suspend: spec.suspend
+  managedBy: spec.managedBy
   jobsLabel: &jobs jobset.sigs.k8s.io/jobset-name
   podSets: &replicated
     - each: spec.replicatedJobs
@@ -79,6 +81,7 @@ trainer.kubeflow.org/trainjob:
   kind: TrainJob
   plural: trainjobs
   suspend: spec.suspend
+  managedBy: spec.managedBy
   wraps: Runtime
   jobsLabel: *jobs
   podSets: *replicated
@@ -94,6 +97,7 @@ kubeflow.org/pytorchjob: &kubeflow
   kind: PyTorchJob
   plural: pytorchjobs
   suspend: spec.runPolicy.suspend
+  managedBy: spec.runPolicy.managedBy
   priorityClass: spec.runPolicy.schedulingPolicy.priorityClass
   podSets:
     - {each: spec.pytorchReplicaSpecs, template: template, count: *replicas, ranks: &roles {label: training.kubeflow.org/replica-index}}
@@ -138,6 +142,7 @@ ray.io/raycluster:
   kind: RayCluster
   plural: rayclusters
   suspend: spec.suspend
+  managedBy: spec.managedBy
   elastic: true
   podSets:
     - &head
@@ -168,6 +173,7 @@ ray.io/rayjob:
   kind: RayJob
   plural: rayjobs
   suspend: spec.suspend
+  managedBy: spec.managedBy
   ignore: size(job.spec.clusterSelector) > 0 && !has(job.spec.rayClusterSpec)
   podSets:
     - <<: *head
@@ -202,6 +208,7 @@ ray.io/rayservice:
   plural: rayservices
   # Since KubeRay 1.7. The flag in rayClusterConfig is read only when a cluster is made.
   suspend: spec.suspend
+  managedBy: spec.managedBy
   alsoResumes: spec.rayClusterConfig.suspend
   # KubeRay would start a second cluster beside the first.
   frozen: {at: spec.rayClusterConfig, except: [replicas, minReplicas, maxReplicas, scaleStrategy, suspend]}
@@ -219,6 +226,7 @@ workload.codeflare.dev/appwrapper:
   kind: AppWrapper
   plural: appwrappers
   suspend: spec.suspend
+  managedBy: spec.managedBy
   wraps: Components
   active: "'QuotaReserved' in conditions"
   ready: "'PodsReady' in conditions"

@@ -12,13 +12,16 @@ rules:
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [berth.dev], resources: [gpuusages], verbs: [list, watch]}
-  - {apiGroups: [berth.dev], resources: [gpuprofiles, savingsreports], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [berth.dev], resources: [capacityreports, gpuprofiles, savingsreports], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
   - {apiGroups: [trainer.kubeflow.org], resources: [clustertrainingruntimes, trainingruntimes], verbs: [get]}
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list, watch]}
   {{- range omit (include "berth.kinds" . | fromJson) "pod" }}
   {{- $verbs := and .queued (ne .group "apps") | ternary "get, list, watch, patch, delete" "get, list, watch" }}
   - {apiGroups: [{{ quote .group }}], resources: [{{ quote .plural }}], verbs: [{{ $verbs }}]}
+  {{- if and .queued (ne .group "apps") }}
+  - {apiGroups: [{{ quote .group }}], resources: [{{ print .plural "/status" | quote }}], verbs: [patch]}
+  {{- end }}
   {{- end }}
   - {apiGroups: [""], resources: [podtemplates], verbs: [create, patch]}
   - {apiGroups: [batch], resources: [jobs/status], verbs: [patch]}
@@ -35,14 +38,15 @@ rules:
   # To narrow a pod's claims to its rails.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create, delete]}
   - apiGroups: [kueue.x-k8s.io]
-    resources: [cohorts, provisioningrequestconfigs, workloadpriorityclasses]
+    resources: [cohorts, multikueueclusters, multikueueconfigs, provisioningrequestconfigs, workloadpriorityclasses]
     verbs: [get, list, watch]
   - apiGroups: [kueue.x-k8s.io]
     resources: [admissionchecks, clusterqueues, localqueues, resourceflavors, topologies, workloads]
     verbs: [get, list, watch, patch]
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [create, delete]}
   - apiGroups: [kueue.x-k8s.io]
-    resources: [admissionchecks/status, clusterqueues/status, cohorts/status, localqueues/status, workloads/status]
+    resources: [admissionchecks/status, clusterqueues/status, cohorts/status, localqueues/status, multikueueclusters/status,
+      workloads/status]
     verbs: [patch]
   # These three are for caBundle.
   - apiGroups: [apiextensions.k8s.io]
@@ -63,6 +67,8 @@ kind: Role
 metadata: {name: berth-controller, namespace: {{ quote .Release.Namespace }}}
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [berth-webhook], verbs: [get, update]}
+  # The kubeconfigs of workers.
+  - {apiGroups: [""], resources: [secrets], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [berth-controller], verbs: [get, update]}
 ---

@@ -36,6 +36,9 @@ spec:
             matchLabels: {{- include "berth.labels" "controller" | nindent 14 }}
       volumes:
         - {name: config, configMap: {name: berth-controller}}
+        {{- with .Values.fleet.kubeconfigVolume }}
+        - {{ merge (dict "name" "kubeconfigs") . | toJson }}
+        {{- end }}
       containers:
         - {{ include "berth.container" (list . "controller") | indent 10 | trim }}
           args:
@@ -54,11 +57,18 @@ spec:
             - --consolidate
             {{- end }}
             {{- end }}
+            - --fleet-wait-for-nodes={{ .Values.fleet.waitForNodes }}
+            {{- if .Values.fleet.allowUnsafeKubeconfigs }}
+            - --allow-unsafe-kubeconfigs
+            {{- end }}
             {{- if not .Values.queue.enabled }}
             - --no-queue
             {{- end }}
           volumeMounts:
             - {name: config, mountPath: /etc/berth, readOnly: true}
+            {{- if .Values.fleet.kubeconfigVolume }}
+            - {name: kubeconfigs, mountPath: /etc/multikueue/kubeconfigs, readOnly: true}
+            {{- end }}
           ports:
             - {name: metrics, containerPort: 8080}
             - {name: visibility, containerPort: 8082}

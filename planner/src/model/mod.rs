@@ -63,6 +63,8 @@ pub enum Event {
     Check(String, Option<bool>),
     /// Whether an admission check gets nodes for its workloads.
     Provisioner(String, bool),
+    /// Whether one sends them to other clusters.
+    Dispatcher(String, bool),
     /// Whether something adds nodes for pods that wait.
     Autoscaled(bool),
     /// Its levels, the widest first.

@@ -140,3 +140,11 @@ impl Cohort {
         self.groups.iter().flat_map(|group| &group.flavors).map(|(name, _)| name)
     }
 }
+
+impl ClusterQueue {
+    pub(crate) fn checks_of(&self, flavor: &str) -> impl Iterator<Item = &String> {
+        let applies =
+            move |check: &&String| self.check_flavors.get(*check).is_none_or(|all| all.iter().any(|it| it == flavor));
+        self.checks.iter().filter(applies)
+    }
+}

@@ -59,6 +59,8 @@ pub struct Holding {
     pub leaving: bool,
     /// Whether its pods are being taken to the nodes of its admission, which are kept for them meanwhile.
     pub is_moving: bool,
+    /// Whether it is in a cluster that does not answer, so that evicting it would free nothing.
+    pub is_cut_off: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,6 +73,10 @@ pub struct PodSet {
     /// The node selector and required affinity. A node must meet all the requirements of one term, if there are any.
     pub node_terms: Vec<Vec<Requirement>>,
     pub tolerations: Vec<Toleration>,
+    /// In a resource group that has any of these, it takes no other.
+    pub flavors: Vec<String>,
+    /// Whether it takes only nodes that are there already.
+    pub takes_no_new_nodes: bool,
     /// Absent for pods that are never placed.
     pub pod: Option<Arc<PodShape>>,
 }

@@ -26,6 +26,7 @@ mod room;
 mod shortage;
 mod site;
 mod tree;
+mod vacancies;
 mod view;
 
 use std::{

@@ -102,6 +102,7 @@ impl Planner {
             since,
             ends,
             replaced: false,
+            is_cut_off: false,
         };
         let plan = Plan::new(&admission, shape.demand.pod_sets(), false);
         let (stage, decision) = match fits_now {

@@ -5,6 +5,7 @@ mod clock;
 mod consolidate;
 mod earmarks;
 mod enact;
+mod fleet;
 mod nominate;
 mod pass;
 mod promises;
@@ -105,6 +106,12 @@ impl Planner {
                 let all = &mut self.terrain.provisioners;
                 let is_news = if provisions { all.insert(name) } else { all.remove(&name) };
                 self.stir(is_news, seats::Stir::All);
+            }
+            Event::Dispatcher(name, dispatches) => {
+                let all = &mut self.terrain.dispatchers;
+                if if dispatches { all.insert(name.clone()) } else { all.remove(&name) } {
+                    self.edit_queues(|spec| spec.checks.contains(&name));
+                }
             }
             Event::Autoscaled(is) => {
                 let was = mem::replace(&mut self.terrain.is_autoscaled, is);

@@ -79,8 +79,13 @@ impl Planner {
             unreachable!("the class would be barred");
         };
         let make = || {
-            Menu::new((name, spec), shape.demand.pod_sets(), (&self.flavors, &self.terrain), &mut self.slots)
-                .map(Arc::new)
+            Menu::new(
+                (name, spec),
+                shape.demand.pod_sets(),
+                (&self.flavors, &self.checks, &self.terrain),
+                &mut self.slots,
+            )
+            .map(Arc::new)
         };
         menu.get_or_insert_with(make).as_ref().map(drop).map_err(Reason::clone)
     }

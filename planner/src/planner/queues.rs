@@ -134,15 +134,18 @@ impl Planner {
     }
 
     fn trouble(&self, spec: &ClusterQueue, node: NodeId) -> Option<Trouble> {
-        let check = |state| spec.checks.iter().find(|name| self.checks.get(*name).copied() == state).cloned();
+        let check = |state| spec.checks.iter().filter(move |name| self.checks.get(*name).copied() == state).cloned();
+        // The manager's own flavors go on while no worker answers.
+        let stops_all =
+            |name: &String| !(self.terrain.dispatchers.contains(name) && spec.check_flavors.contains_key(name));
         let troubles = [
             spec.terminating.then_some(Trouble::Terminating),
             spec.stopped.then_some(Trouble::Stopped),
             spec.member.fault.clone().map(Trouble::Faulty),
             spec.member.flavors().find(|it| !self.flavors.contains_key(*it)).cloned().map(Trouble::NoFlavor),
             spec.member.flavors().find_map(|it| self.lacks_topology(it)),
-            check(None).map(Trouble::NoCheck),
-            check(Some(false)).map(Trouble::CheckInactive),
+            check(None).next().map(Trouble::NoCheck),
+            check(Some(false)).find(stops_all).map(Trouble::CheckInactive),
             self.forest[node].flaw.clone().map(Trouble::Tree),
         ];
         troubles.into_iter().flatten().next()

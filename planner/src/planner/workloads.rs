@@ -152,10 +152,14 @@ impl Planner {
                     load: whole.clone(),
                     since,
                     ends,
+                    is_cut_off: it.is_cut_off,
                     replaced: false,
                 };
-                let stage =
-                    Stage::Written { admitted: it.admitted.is_some(), pods_ready: it.pods_ready, leaving: it.leaving };
+                let stage = Stage::Written {
+                    admitted: it.admitted.is_some(),
+                    pods_ready: it.pods_ready,
+                    leaving: it.leaving && !it.is_cut_off,
+                };
                 Standing::Holding(
                     Hold { tenant: tenant.into(), whole, replaces, stage, victims: Vec::new(), preemptor, plan }.into(),
                 )

@@ -37,7 +37,7 @@ impl Menu {
     pub fn new(
         (name, queue): (&str, &ClusterQueue),
         pod_sets: &[PodSet],
-        (flavors, terrain): (&BTreeMap<String, Arc<Flavor>>, &Terrain),
+        (flavors, checks, terrain): (&BTreeMap<String, Arc<Flavor>>, &BTreeMap<String, bool>, &Terrain),
         slots: &mut Slots,
     ) -> Result<Self, Reason> {
         let mut courses = Vec::new();
@@ -68,9 +68,18 @@ impl Menu {
                         }
                         (None, None) => None,
                     };
+                    let is_named = |it: &String| pod_set.flavors.contains(it);
+                    let is_inactive = |check: &String| checks.get(check) == Some(&false);
+                    let obstacle = if !is_named(name) && group.flavors.iter().any(|it| is_named(&it.0)) {
+                        Some(Obstacle::NotOffered)
+                    } else if terrain.sends_away(queue, name) {
+                        queue.checks_of(name).any(is_inactive).then_some(Obstacle::NoWorker)
+                    } else {
+                        mismatch
+                    };
                     Choice {
                         name: name.clone(),
-                        unsuitable: unsuitable(&flavor, pod_set, &Labels::new()).or(mismatch),
+                        unsuitable: unsuitable(&flavor, pod_set, &Labels::new()).or(obstacle),
                         flavor,
                         needs,
                     }

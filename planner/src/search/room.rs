@@ -51,13 +51,14 @@ impl World<'_> {
             menu.courses.iter().zip(picks).filter(move |it| it.0.pod_set == set).map(|(it, pick)| &it.options[*pick])
         };
         let sets = &seeker.pod_sets[..next.map_or(seeker.pod_sets.len(), |it| it.pod_set)];
+        let is_sent_away = |it: &Choice| terrain.sends_away(seeker.queue, &it.name);
+        (!(0..seeker.pod_sets.len()).flat_map(chosen).any(is_sent_away)).then_some(())?;
         let wish =
             |(index, set)| terrain.wish(set, counts[index], &Vec::from_iter(chosen(index).map(|it| &*it.flavor)));
         let wishes = Vec::from_iter(sets.iter().enumerate().map(wish));
         let is_provisioned = |choice: &Choice| {
-            let applies = |check| seeker.queue.check_flavors.get(check).is_none_or(|all| all.contains(&choice.name));
             choice.flavor.is_elastic != Some(false)
-                && seeker.queue.checks.iter().any(|it| terrain.provisioners.contains(it) && applies(it))
+                && seeker.queue.checks_of(&choice.name).any(|it| terrain.provisioners.contains(it))
         };
         let is_elastic = |it: &&Choice| it.flavor.is_elastic.unwrap_or(terrain.is_autoscaled);
         let elastic = |(set, wish): (_, &Wish)| {
@@ -95,6 +96,7 @@ impl World<'_> {
 
     /// How a workload for which there is no room can get new nodes. Without a check, one at a time waits for a flavor's.
     pub(super) fn new_nodes(&self, seeker: &Seeker<'_>, party: &Party, failed: usize) -> Option<Placement> {
+        (!seeker.pod_sets[failed].takes_no_new_nodes).then_some(())?;
         let flavor = party.elastic[failed].clone();
         let flavor = flavor.filter(|it| !self.terrain.scaling.contains_key(it) && !seeker.given_up.contains(it));
         let awaited = flavor.filter(|_| seeker.replaces.is_none()).map(Placement::AwaitsNodes);
@@ -121,7 +123,7 @@ impl World<'_> {
             mark.into_iter().for_each(|it| shortage.lack = Lack::Kept((*it.rank.key).clone()));
         }
         // The nodes that are still to come may be larger.
-        shortage.is_permanent &= party.elastic[failed].is_none();
+        shortage.is_permanent &= party.elastic[failed].is_none() && !party.is_provisioned;
         shortage
     }
 

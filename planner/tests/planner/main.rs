@@ -4,6 +4,7 @@
 mod audit;
 mod cohorts;
 mod consolidation;
+mod fleet;
 mod histories;
 mod layouts;
 mod machines;

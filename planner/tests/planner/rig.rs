@@ -198,6 +198,7 @@ impl Rig {
                     pods_ready: false,
                     leaving: false,
                     is_moving: false,
+                    is_cut_off: false,
                 });
             }
             Decision::Preempt(_) => job.holding.as_mut().unwrap().leaving = true,

@@ -7,6 +7,7 @@ mod controller;
 mod crashes;
 mod devices;
 mod faults;
+mod fleet;
 mod health;
 mod layouts;
 mod local_cluster;

@@ -98,6 +98,7 @@ impl Placer for Berth {
             pods_ready: true,
             leaving: false,
             is_moving: false,
+            is_cut_off: false,
         };
         self.running.iter_mut().for_each(|all| _ = all.insert(pod, (holding.clone(), now)));
         // A pod that has all of its node's rails is told of none.

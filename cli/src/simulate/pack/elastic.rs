@@ -14,6 +14,7 @@ use super::{Column, Faults, GPU, GPUS, MOST_GPUS, Machine, Placer, Policy, Repor
 use crate::simulate::{
     progress,
     report::{Chart, Table, Timeline},
+    sheet::refuse_serial_dates,
 };
 
 const START: Column = &["creation_time"];
@@ -73,7 +74,7 @@ impl Pool<'_> {
 
 /// There is one model of GPU, so any will do.
 pub fn read(path: &Path, faults: &Faults) -> Result<Vec<Life>> {
-    Sheet::open(path, &[GPUS, START, END])?.read_all(faults, |row| {
+    let all = Sheet::open(path, &[GPUS, START, END])?.read_all(faults, |row| {
         let [start, end] = [START, END].map(|it| row.given(it, row.time(it)));
         let life =
             Life { size: Size { models: BTreeSet::new(), ..Size::read(row, MOST_GPUS)? }, start: start?, end: end? };
@@ -82,7 +83,8 @@ pub fn read(path: &Path, faults: &Faults) -> Result<Vec<Life>> {
         } else {
             Ok(life)
         }
-    })
+    })?;
+    refuse_serial_dates(path, all.iter().map(|it| it.start)).map(|()| all)
 }
 
 pub fn run(nodes: &[Machine], list: &[Life], policies: &[Policy], (copies, shift): (u32, Duration)) -> Result<Report> {

@@ -9,7 +9,7 @@ use berth_planner::{Amount, Key, PodSet, Request, Time, Toleration, Uncovered};
 use super::queues::Queues;
 use crate::simulate::{
     machines::{GPUS, Machine, Size, resources},
-    sheet::{Column, Faults, Row, Sheet},
+    sheet::{Column, Faults, Row, Sheet, refuse_serial_dates},
 };
 
 const SUBMITTED: Column = &["timestamp", "submitted", "submit", "submit_time", "creation_time"];
@@ -73,6 +73,7 @@ pub fn read(path: &Path, queues: &mut Queues, nodes: &[Machine], faults: &Faults
             duration,
         })
     })?;
+    refuse_serial_dates(path, jobs.iter().map(|it| it.submitted))?;
     jobs.sort_by_key(|it| it.submitted);
     Ok(jobs)
 }

@@ -137,6 +137,7 @@ impl Play<'_> {
             pods_ready: true,
             leaving: false,
             is_moving: false,
+            is_cut_off: false,
         };
         self.tell(index, Some(State::Holding(holding)));
     }

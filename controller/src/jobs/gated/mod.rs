@@ -8,14 +8,17 @@ mod tests;
 
 use std::time::Duration;
 
-use berth_api::{kueue::PodSet, names::short_hash};
+use berth_api::{
+    kueue::PodSet,
+    names::{MAX_LABEL_VALUE, short_hash},
+};
 use berth_planner::Key;
 use k8s_openapi::{
     api::core::v1::{Pod, PodSpec},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
     jiff::Timestamp,
 };
-use kube::ResourceExt;
+use kube::{Api, ResourceExt, api::ListParams};
 use serde_json::json;
 pub use step::{Action, next, pods_ended};
 
@@ -81,6 +84,19 @@ pub fn id(pod: &Pod) -> JobId {
     }
 }
 
+/// Those that are not being deleted.
+pub async fn members(client: &kube::Client, job: &JobId) -> kube::Result<Vec<Pod>> {
+    let (api, name) = (Api::<Pod>::namespaced(client.clone(), &job.key.namespace), &job.key.name);
+    let selector =
+        if name.len() <= MAX_LABEL_VALUE { format!("{SELECTOR},{GROUP_LABEL}={name}") } else { SELECTOR.into() };
+    let mut pods = match job.kind == GROUP {
+        true => api.list(&ListParams::default().labels(&selector)).await?.items,
+        false => Vec::from_iter(api.get_opt(name).await?),
+    };
+    pods.retain(|it| id(it) == *job && it.metadata.deletion_timestamp.is_none());
+    Ok(pods)
+}
+
 pub fn group_id(namespace: &str, name: &str) -> JobId {
     JobId { kind: GROUP.into(), key: Key::new(namespace, name), uid: String::new() }
 }
@@ -124,6 +140,20 @@ pub fn phase(pod: &Pod) -> &str {
 pub fn is_alive(pod: &Pod) -> bool {
     let is_overdue = pod.metadata.deletion_timestamp.as_ref().is_some_and(|end| end.0 < Timestamp::now() - KILL_TIME);
     !matches!(phase(pod), "Succeeded" | "Failed") && !is_overdue
+}
+
+/// The set of the Workload that a pod which waits is of.
+pub fn role_of<'a>(pod: &Pod, workload: &'a berth_api::kueue::Workload) -> Option<&'a String> {
+    let sets = &workload.spec.pod_sets;
+    let is_of = |set: &&PodSet| {
+        let has_shape =
+            || set.pod_template().ok().and_then(|it| it.spec).map(|it| shape(&it)) == pod.spec.as_ref().map(shape);
+        sets.len() == 1
+            || annotation(&pod.metadata, ROLE_ANNOTATION)
+                .filter(|_| parent_kind(&pod.metadata).is_some())
+                .map_or_else(has_shape, |it| *it == set.name)
+    };
+    sets.iter().find(is_of).map(|set| &set.name)
 }
 
 /// The same for pods that belong in one pod set.

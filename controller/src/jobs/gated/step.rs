@@ -5,7 +5,7 @@ use berth_api::{
         PodSet, Ranks, ReclaimablePods, TOPOLOGY_ANNOTATIONS, Workload,
         conditions::{self, EVICTED, FINISHED, QUOTA_RESERVED},
     },
-    names::MAX_POD_SETS,
+    names::{MAX_POD_SETS, ORIGIN_LABEL},
 };
 use k8s_openapi::{
     api::core::v1::{Pod, PodTemplateSpec},
@@ -64,7 +64,7 @@ impl Gang {
     fn role<'a>(&self, pod: &Pod, workload: &'a Workload) -> Option<&'a str> {
         let is_of = |set: &&PodSet| match annotation(&pod.metadata, ROLE_ANNOTATION) {
             _ if self.is_single || self.parent.is_some() && workload.spec.pod_sets.len() == 1 => true,
-            Some(role) if self.parent.is_some() || !is_gated(pod) => *role == set.name,
+            Some(role) if self.parent.is_some() || !is_gated(pod) || is_sent(&workload.metadata) => *role == set.name,
             _ => set.pod_template().ok().and_then(|it| it.spec).map(|it| shape(&it)) == pod.spec.as_ref().map(shape),
         };
         workload.spec.pod_sets.iter().find(is_of).map(|set| &*set.name)
@@ -156,6 +156,11 @@ impl Gang {
     }
 }
 
+/// Whether a manager has made it. That makes and removes both the pods and their Workload.
+fn is_sent(meta: &ObjectMeta) -> bool {
+    labels::label(meta, ORIGIN_LABEL).is_some()
+}
+
 fn is_staying(pod: &Pod) -> bool {
     pod.metadata.deletion_timestamp.is_none() && is_alive(pod)
 }
@@ -186,9 +191,13 @@ pub fn next<'a>(gang: &'a Gang, workload: Option<&'a Workload>) -> Option<Action
         if !started.is_empty() {
             return Some(Action::Delete(started, "it has no Workload"));
         }
-        return gang.waiting().next().map(|_| gang.compose().map_or_else(Action::Complain, Action::Submit));
+        let first = gang.waiting().next().filter(|it| !is_sent(&it.metadata));
+        return first.map(|_| gang.compose().map_or_else(Action::Complain, Action::Submit));
     };
-    let objection = step::objection(workload);
+    let (objection, is_copy) = (step::objection(workload), is_sent(&workload.metadata));
+    if is_copy && gang.pods.is_empty() {
+        return (step::holds_quota(workload) && is(workload, EVICTED)).then_some(Action::OnWorkload(Step::Release));
+    }
     if workload.metadata.deletion_timestamp.is_some() {
         let all = [running, gang.waiting().filter(|_| !is(workload, FINISHED)).collect()].concat();
         return if all.is_empty() { once_gone(Step::Discard) } else { Some(Action::Delete(all, objection?)) };
@@ -217,7 +226,7 @@ pub fn next<'a>(gang: &'a Gang, workload: Option<&'a Workload>) -> Option<Action
         Some(parent) => !parent.wants_pods && !gang.pods.iter().any(is_staying),
         None => gang.pods.iter().all(|pod| pod.metadata.deletion_timestamp.is_some()),
     };
-    if is_over || is_stale {
+    if is_over && !is_copy || is_stale {
         return once_gone(Step::Discard);
     }
     if step::holds_quota(workload) && is(workload, EVICTED) {
@@ -226,7 +235,8 @@ pub fn next<'a>(gang: &'a Gang, workload: Option<&'a Workload>) -> Option<Action
     if let Some(sets) = parent.and_then(|it| shrunk(gang, it, workload)) {
         return Some(Action::Resize(sets));
     }
-    let (ended, sorted) = (pods_ended(gang, workload), gang.sort_out(workload, objection.is_none()));
+    let may_start = objection.is_none() && !step::is_away(workload);
+    let (ended, sorted) = (pods_ended(gang, workload), gang.sort_out(workload, may_start));
     let step = if objection.is_none() {
         let ready = running.iter().filter(|pod| is_ready(pod)).count() as u64
             + ended.iter().map(|it| u64::from(it.count.unsigned_abs())).sum::<u64>();
@@ -250,7 +260,7 @@ pub fn next<'a>(gang: &'a Gang, workload: Option<&'a Workload>) -> Option<Action
         .any(|it| ["WaitingForQuota", "TopologyPlacementFailed"].contains(&&*it.reason));
     let replica =
         gang.waiting().find(|pod| lacks_quota && parent_kind(&pod.metadata).is_some_and(|it| it == "deployment"));
-    let is_held_up = objection.is_none() && gang.waiting().next().is_some();
+    let is_held_up = may_start && gang.waiting().next().is_some();
     sorted.or(step.map(Action::OnWorkload)).or(replica.map(Action::MakeRoom)).or(is_held_up.then_some(Action::Wait))
 }
 

@@ -68,7 +68,9 @@ impl Performer {
                 match labels::label(&job.metadata, PREBUILT_LABEL).filter(|_| older.is_none()) {
                     Some(name) => self.take_over(job, name).await,
                     None => {
-                        self.create(about(job), &job.metadata, job.priority_class(), workload::new(job, older)).await
+                        self.create(about(job), &job.metadata, job.priority_class(), workload::new(job, older)).await?;
+                        self.show_as_suspended(job).await;
+                        Ok(())
                     }
                 }
             }
@@ -111,6 +113,15 @@ impl Performer {
             job.keep(&workload.spec.pod_sets);
         }
         Ok((job, all))
+    }
+
+    /// It is only for show, and a status from a worker may have come first.
+    async fn show_as_suspended(&self, job: &Job) {
+        if job.is_for_fleet() && job.kind.is_batch_job() {
+            let patch = json!({ "metadata": { "resourceVersion": job.resource_version() }, "status": crate::fleet::suspended() });
+            let api = self.jobs(&job.kind, &job.namespace().unwrap_or_default());
+            _ = api.patch_status(&job.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await;
+        }
     }
 
     async fn take_over(&self, job: &Job, name: &str) -> Result<()> {

@@ -173,6 +173,9 @@ impl Performer {
     ) -> Result<()> {
         let told = |reason, what| (Severity::Normal, reason, format!("Workload {} {what}", workload.name_any()));
         let event = match step {
+            // Its quota is held until the worker is rid of it.
+            Step::Release if step::is_away(workload) => None,
+            Step::Discard if step::is_away(workload) => self.discard(workload).await.map(|()| None)?,
             Step::Explain => step::dead_end(workload).map(|why| (Severity::Warning, &*why.reason, why.message.clone())),
             Step::Discard => self.discard(workload).await.map(|()| Some(told("DeletedWorkload", "was deleted")))?,
             Step::LetGo => self.let_go(workload).await.map(|()| None)?,
@@ -251,6 +254,9 @@ impl Performer {
     }
 
     async fn let_go(&self, workload: &Workload) -> Result<()> {
+        if step::is_away(workload) {
+            return Ok(());
+        }
         let others: Vec<_> = workload.finalizers().iter().filter(|finalizer| *finalizer != IN_USE_FINALIZER).collect();
         self.patch(workload, json!({ "metadata": { "finalizers": others } })).await
     }

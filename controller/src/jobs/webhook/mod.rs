@@ -8,13 +8,16 @@ mod placed;
 mod pods;
 mod suspended;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use axum::{Json, Router, extract::State, routing::post};
 use berth_api::{
     kueue::{TOPOLOGY_ANNOTATIONS, TopologyRequest},
-    names::{GATED_BY_ANNOTATION, KUEUE_PREFIX, PLACEMENT_ANNOTATION, PROFILE_ANNOTATION, QUEUE_NAME_LABEL},
+    names::{
+        FLEET_CONTROLLER, GATED_BY_ANNOTATION, KUEUE_PREFIX, ORIGIN_LABEL, PLACEMENT_ANNOTATION, PROFILE_ANNOTATION,
+        QUEUE_NAME_LABEL,
+    },
     report::describe,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -31,9 +34,11 @@ use super::{defaults, gated, labels, workload};
 use crate::{
     config::Config,
     kinds::{self, ELASTIC, Gates, Job},
+    queueing::Desk,
 };
 
-const HONOURED: [&str; 20] = [
+const HONOURED: [&str; 21] = [
+    ORIGIN_LABEL,
     QUEUE_NAME_LABEL,
     GATED_BY_ANNOTATION,
     ELASTIC,
@@ -59,12 +64,16 @@ const HONOURED: [&str; 20] = [
 /// In an elastic job's templates. Its pods get their gate as they are made: one in the template would outlast Berth.
 const ELASTIC_MARK: &str = "berth.dev/elastic";
 
+/// A model that is being built is not waited for.
+const MODEL_TIME: Duration = Duration::from_millis(500);
+
 type Review = Json<AdmissionReview<DynamicObject>>;
 
 #[derive(Clone)]
 struct Hook {
     client: Client,
     config: Arc<Config>,
+    desk: Arc<Desk>,
 }
 
 /// The object as it is to be stored.
@@ -74,14 +83,14 @@ struct Verdict {
     warnings: Vec<String>,
 }
 
-pub fn routes(client: Client, config: Arc<Config>) -> Router {
+pub fn routes(client: Client, config: Arc<Config>, desk: Arc<Desk>) -> Router {
     Router::new()
         .route("/mutate-job", post(async |State(hook): State<Hook>, review: Review| hook.review(review, false).await))
         .route(
             "/mutate-unlabelled",
             post(async |State(hook): State<Hook>, review: Review| hook.review(review, true).await),
         )
-        .with_state(Hook { client, config })
+        .with_state(Hook { client, config, desk })
 }
 
 impl Hook {
@@ -156,7 +165,20 @@ impl Hook {
         if is_pod && old.is_none() {
             verdict.object = self.prepare(namespace, verdict.object).await;
         }
+        if let Some(path) = kind.managed_by.as_ref().filter(|_| old.is_none())
+            && self.is_for_fleet(namespace, &new, path).await == Some(true)
+        {
+            path.set(&mut verdict.object, FLEET_CONTROLLER.into());
+        }
         Ok(Some(verdict))
+    }
+
+    /// A job that is not handed over can still be sent. It then shows no status until it ends.
+    async fn is_for_fleet(&self, namespace: &str, job: &Job, managed_by: &kinds::Path) -> Option<bool> {
+        // Some operators write their own name there.
+        let is_free = managed_by.get(&job.json).as_str().is_none_or(|it| it.starts_with(job.kind.group()));
+        let queue = berth_planner::Key::new(namespace, job.queue_name().filter(|_| is_free)?);
+        tokio::time::timeout(MODEL_TIME, self.desk.ask(move |model| model.sends_all_away(&queue))).await.ok()?
     }
 }
 
@@ -212,6 +234,7 @@ fn check_topology(job: &Job) -> Result<(), String> {
         return Err(format!("the annotation {PLACEMENT_ANNOTATION} is {text:.64?}; write none, or remove it"));
     }
     crate::digest::is_movable(job.annotations())?;
+    crate::digest::fleet::wishes(job.annotations())?;
     job.annotations().get(PROFILE_ANNOTATION).map_or(Ok(()), |it| crate::queueing::check_profile_name(it))?;
     if job.kind.gates == Some(Gates::Own) {
         return TopologyRequest::annotated(job.annotations()).map(drop);

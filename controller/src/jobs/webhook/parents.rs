@@ -7,7 +7,7 @@ use super::Verdict;
 use crate::{
     jobs::{
         gated::{self, PARENT_ANNOTATION},
-        labels::{MAX_TIME_LABEL, PRIORITY_LABEL, annotation, label},
+        labels::{LIVE, MAX_TIME_LABEL, PRIORITY_LABEL, WISHES, annotation, label},
     },
     kinds::{Gates, Job, Path},
 };
@@ -48,7 +48,7 @@ pub(super) fn judge(job: &Job, old: Option<&Job>) -> Result<Verdict, String> {
                     put("metadata.labels", key, label(&job.metadata, key));
                 }
             }
-            for key in crate::jobs::labels::LIVE.into_iter().chain([GATED_BY_ANNOTATION]) {
+            for key in LIVE.into_iter().chain(WISHES).chain([GATED_BY_ANNOTATION]) {
                 if versions().any(|it| annotation(it, key).is_some()) {
                     put("metadata.annotations", key, annotation(&job.metadata, key));
                 }

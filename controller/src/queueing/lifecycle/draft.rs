@@ -78,6 +78,12 @@ impl<'a> Draft<'a> {
         }
     }
 
+    pub fn recharge(&mut self, admission: &Admission) {
+        for (set, new) in self.assignments().zip(&admission.pod_sets) {
+            set.flavors.extend(new.usage.iter().map(|(slot, _)| (slot.resource.clone(), slot.flavor.clone())));
+        }
+    }
+
     fn assignments(&mut self) -> impl Iterator<Item = &mut PodSetAssignment> {
         self.status.admission.iter_mut().flat_map(|it| &mut it.pod_set_assignments)
     }
@@ -209,6 +215,12 @@ fn change(old: &WorkloadStatus, new: &WorkloadStatus) -> Change {
     let only_adds = old.admission_checks.len() <= new.admission_checks.len()
         && old.conditions.len() <= new.conditions.len()
         && old.requeue_state == new.requeue_state;
+    let stays = |check: &&CheckState| new.admission_checks.iter().any(|it| it.name == check.name);
+    let kept = Vec::from_iter(old.admission_checks.iter().filter(stays));
+    // The checks of other flavors go first, and the admission is decided again.
+    if old.admission.is_none() && new.admission.is_some() && kept.len() < old.admission_checks.len() {
+        return Change::Status(json!({ "admissionChecks": Some(kept).filter(|it| !it.is_empty()) }));
+    }
     if old.admission.is_none() && (new.admission.is_some() || only_adds) {
         return Change::Apply(json!(WorkloadStatus { reclaimable_pods: Vec::new(), ..new.clone() }));
     }

@@ -101,6 +101,8 @@ pub fn next(record: &Record, context: &Context<'_>) -> Step {
         draft.set(FINISHED, true, REPLACED, "A larger workload of the same job has taken its place");
     } else if !record.active {
         deactivate(&mut draft);
+    } else if record.offer.as_ref().and_then(|it| it.lease_end).is_some_and(|end| draft.has_come(end)) {
+        draft.give_up("LeaseExpired", "its manager not renewing its lease");
     } else if record.status.admission.is_some() {
         hold(&mut draft, context);
     } else {
@@ -198,14 +200,14 @@ fn hold(draft: &mut Draft<'_>, context: &Context<'_>) {
     for (kind, policy) in
         [("LocalQueue", context.local_queue), ("ClusterQueue", context.cluster_queue.map(|it| it.stop))]
     {
-        match (policy, record.is(ADMITTED)) {
-            (Some(StopPolicy::HoldAndDrain), Some(_)) => {
+        match (policy, record.is(ADMITTED).is_some() || record.is_away()) {
+            (Some(StopPolicy::HoldAndDrain), true) => {
                 return draft.evict(&format!("{kind}Stopped"), "", &format!("The {kind} is stopped"));
             }
-            (Some(StopPolicy::None), _) | (_, Some(_)) => {}
+            (Some(StopPolicy::None), _) | (_, true) => {}
             // Nothing runs yet, so there is nothing to wait for.
-            (None, None) => return draft.release(MISCONFIGURED, &format!("Its {kind} is gone, or is being deleted")),
-            (Some(_), None) => return draft.release("Suspended", &format!("Its {kind} is stopped")),
+            (None, false) => return draft.release(MISCONFIGURED, &format!("Its {kind} is gone, or is being deleted")),
+            (Some(_), false) => return draft.release("Suspended", &format!("Its {kind} is stopped")),
         }
     }
     match &record.remedy {
@@ -219,6 +221,7 @@ fn hold(draft: &mut Draft<'_>, context: &Context<'_>) {
             draft.set(MOVING, false, "Stayed", why);
         }
         Some(Remedy::Moved) => draft.set(MOVING, false, "Moved", "Its pods have left their old nodes"),
+        Some(Remedy::Recharge(admission)) => draft.recharge(admission),
         Some(Remedy::NodesCame) => draft.set(WAITING_FOR_NODES, false, "PodsBound", "Its pods have their nodes"),
         Some(Remedy::Evict { reason, message }) => {
             let earlier =
@@ -264,6 +267,8 @@ fn fail_checks(draft: &mut Draft<'_>) {
 
 fn await_pods(draft: &mut Draft<'_>, context: &Context<'_>, admitted: Time) -> Option<()> {
     let (rules, record) = (context.config.wait_for_pods_ready.as_ref()?, draft.record);
+    // Its worker does that.
+    (!record.is_away()).then_some(())?;
     let (cause, since, time) = match conditions::find(&record.status.conditions, PODS_READY) {
         Some(ready) if ready.status == "True" => return None,
         Some(it) if it.reason == WAIT_FOR_RECOVERY => {

@@ -77,6 +77,9 @@ impl Model {
         let (key, placement) = (key.clone(), record.placement(&self.machines));
         let mut outcome = match placement {
             _ if record.remedy.is_some() => Outcome::default(),
+            Placement::Nodes(nodes) if let Some(remedy) = self.reclaimed(record, &nodes) => {
+                Outcome { remedy: Some(remedy), ..Outcome::default() }
+            }
             Placement::Nodes(nodes) => self.tend_seated(gang, &key, flock, &nodes, now),
             Placement::AwaitsNodes(flavor) => {
                 Outcome { moves: flock.let_go(None), ..self.await_nodes(&key, flavor, flock, now) }

@@ -101,6 +101,13 @@ impl Model {
             metrics.count(&[preemptor], "preempted_workloads", &vec![("reason", condition.reason.clone())]);
             tell(Severity::Normal, PREEMPTED, &format!("By Workload {}. {}", by.workload, condition.message));
         }
+        if let Some(cluster) = new.status.cluster_name.as_ref().filter(|_| old.status.cluster_name.is_none()) {
+            metrics.count(
+                &owners[..owners.len().min(1)],
+                "berth_fleet_dispatches",
+                &vec![("cluster", cluster.clone())],
+            );
+        }
         if let Some(condition) = turned(FINISHED) {
             metrics.count(&owners, "finished_workloads", &by_class);
             metrics.observe(&owners, "execution_time_seconds", &by_class, since(old.since(ADMITTED)));

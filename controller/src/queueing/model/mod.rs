@@ -2,6 +2,7 @@
 
 mod cluster;
 mod consolidation;
+mod fleet;
 mod gangs;
 mod gauges;
 mod heirs;
@@ -24,6 +25,7 @@ use std::{
 
 use berth_api::kueue::{CheckRule, StopPolicy};
 use berth_planner::{Key, Planner, Time};
+pub use fleet::Charge;
 pub use waiting::Waiting;
 
 use super::{
@@ -84,6 +86,7 @@ pub struct Model {
     heirs: heirs::Heirs,
     usage: usage::Usage,
     savings: savings::Savings,
+    capacity: fleet::Capacity,
     stale: Stale,
     output: Output,
 }
@@ -93,6 +96,7 @@ struct Flavor {
     node_labels: berth_planner::Labels,
     /// For its new nodes.
     patience: Option<Duration>,
+    tariff: berth_planner::fleet::Pool,
 }
 
 struct ClusterQueue {
@@ -159,6 +163,7 @@ impl Model {
             self.heirs.deadline(),
             self.mover.next_expiry,
             self.savings.next_pass,
+            self.capacity.next,
             report,
         ];
         all.into_iter().flatten().min().filter(|_| self.decides)
@@ -185,6 +190,7 @@ impl Model {
         self.read_usage(now);
         self.seek_savings(now);
         self.tend_taints(now);
+        self.report_capacity(now);
         mem::take(&mut self.stale.workloads).iter().for_each(|key| self.advance(key, now));
         self.reported.1 = now.abs_diff(self.reported.0) < REPORT_INTERVAL;
         if !self.reported.1 {

@@ -6,6 +6,7 @@ use berth_api::kueue::{
 };
 use berth_planner::{Event, Key, USUAL_TOPOLOGY};
 use k8s_openapi::{api::core::v1::Namespace, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use kube::ResourceExt;
 use serde_json::json;
 
 use super::{ClusterQueue, Flavor, LocalQueue, Model, Rules};
@@ -28,6 +29,7 @@ impl Model {
             topology: it.spec.topology_name.clone(),
             node_labels: it.spec.node_labels.clone(),
             patience: digest::patience(it).ok().flatten(),
+            tariff: digest::fleet::tariff(it.annotations()).unwrap_or_default(),
         };
         self.flavors.remove(&key.name);
         self.flavors.extend(object.as_ref().map(|it| (key.name.clone(), flavor(it))));
@@ -40,6 +42,8 @@ impl Model {
         self.planner.apply(Event::Check(key.name.clone(), object.as_ref().map(is_active)));
         let provisions = object.iter().any(|it| it.spec.controller_name == crate::provisioning::CONTROLLER);
         self.planner.apply(Event::Provisioner(key.name.clone(), provisions));
+        let dispatches = object.iter().any(|it| it.spec.controller_name == berth_api::names::FLEET_CONTROLLER);
+        self.planner.apply(Event::Dispatcher(key.name.clone(), dispatches));
         self.guard(Kind::AdmissionCheck, key, object.map(|it| it.metadata));
     }
 

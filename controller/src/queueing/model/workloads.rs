@@ -56,6 +56,7 @@ impl Model {
                     .into_iter()
                     .for_each(|it| self.mover.pace.count(new.seats(), clock::of(&it.last_transition_time)));
             }
+            old.iter().for_each(|old| self.note_stock_out(old, new));
             self.note_history(&key, old.as_ref(), new);
             let older =
                 new.replaces.iter().filter(|_| new.is(ADMITTED).is_some()).map(|name| Key::new(&key.namespace, name));
@@ -69,7 +70,7 @@ impl Model {
             self.reclassed.remove(&key);
             self.given_up.remove(&key);
         }
-        if old.iter().chain(&new).any(|it| !it.status.admission_checks.is_empty()) {
+        if old.iter().chain(&new).any(|it| !it.status.admission_checks.is_empty() || it.is_away()) {
             self.output.checked.push(key.clone());
         }
         self.workloads.extend(new.map(|record| (key.clone(), record)));

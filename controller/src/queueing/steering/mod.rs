@@ -64,6 +64,8 @@ pub enum Remedy {
     Moved,
     /// Its pods have found the nodes that they waited for.
     NodesCame,
+    /// It runs in another cluster, on these flavors.
+    Recharge(berth_planner::Admission),
     Evict {
         reason: &'static str,
         message: String,

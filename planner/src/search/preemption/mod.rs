@@ -89,7 +89,10 @@ impl World<'_> {
         let is_safe = |tenant: &Tenant| {
             let is_young =
                 tenant.since.zip(min_run_time).is_some_and(|(since, time)| self.now < since.saturating_add(time));
-            is_young || tenant.replaced || replaces.is_some_and(|(key, _)| *key == *tenant.rank.key)
+            is_young
+                || tenant.is_cut_off
+                || tenant.replaced
+                || replaces.is_some_and(|(key, _)| *key == *tenant.rank.key)
         };
         let mut found = Vec::new();
         for runs in

@@ -199,7 +199,7 @@ impl Cluster {
 }
 
 /// As `STATUS REASON: MESSAGE`.
-fn condition(object: &Value, kind: &str) -> String {
+pub fn condition(object: &Value, kind: &str) -> String {
     let found = each(&object["status"]["conditions"]).find(|condition| condition["type"] == kind);
     found.map_or(String::new(), |it| {
         format!("{} {}: {}", text(&it["status"]), text(&it["reason"]), text(&it["message"]))

@@ -23,7 +23,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 pub use audit::Audit;
-pub use cluster::{Cluster, Own};
+pub use cluster::{Cluster, Own, condition};
 pub use network::NETWORK_STATE;
 use serde_json::Value;
 pub use stage::{CPU_NODE, NODE_1, NODE_2, Stage};

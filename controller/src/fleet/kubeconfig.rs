@@ -1,0 +1,114 @@
+//! How a worker is reached. Whoever can write its kubeconfig must not thereby run programs as the controller, or read its files.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use berth_api::kueue::{ClusterSource, KubeConfig, LocationType};
+use k8s_openapi::api::core::v1::Secret;
+use kube::{
+    Api, Client, Config,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+
+use super::Manager;
+
+/// Kueue's.
+const FOLDER: &str = "/etc/multikueue/kubeconfigs";
+const MOST_BYTES: u64 = 1 << 20;
+const ALLOW: &str = "or set fleet.allowUnsafeKubeconfigs";
+
+impl Manager<'_> {
+    pub(super) async fn read_kubeconfig(&self, source: &ClusterSource) -> Result<String> {
+        let Some(KubeConfig { location, location_type }) = &source.kube_config else {
+            bail!("spec.clusterSource: Berth reads no ClusterProfile; give a kubeConfig");
+        };
+        if *location_type == LocationType::Path {
+            let is_any = self.config.fleet.allow_unsafe_kubeconfigs;
+            return read_file(Path::new(location), (!is_any).then_some(Path::new(FOLDER)));
+        }
+        let namespace = self.config.own_namespace.as_deref().unwrap_or("kueue-system");
+        let secret = Api::<Secret>::namespaced(self.client.clone(), namespace).get_opt(location).await?;
+        let secret = secret.with_context(|| format!("Secret {namespace}/{location} does not exist; create it"))?;
+        let bytes = secret.data.and_then(|mut it| it.remove("kubeconfig"));
+        let bytes = bytes.with_context(|| format!("Secret {namespace}/{location} has no key kubeconfig; add it"))?;
+        Ok(String::from_utf8_lossy(&bytes.0).into())
+    }
+}
+
+fn read_file(path: &Path, folder: Option<&Path>) -> Result<String> {
+    let is_within = |folder: &Path| {
+        path.canonicalize().ok().zip(folder.canonicalize().ok()).is_some_and(|it| it.0.starts_with(it.1))
+    };
+    ensure!(folder.is_none_or(is_within), "{} is no file in {FOLDER}; put it there, {ALLOW}", path.display());
+    let read = || {
+        ensure!(path.is_file() && path.metadata()?.len() <= MOST_BYTES, "it is no file of at most 1 MiB");
+        Ok(std::fs::read_to_string(path)?)
+    };
+    read().with_context(|| format!("reading {}", path.display()))
+}
+
+/// The field that would run a program, read a file or trust any server.
+pub fn hazard(file: &Kubeconfig) -> Option<String> {
+    let users =
+        file.auth_infos.iter().filter_map(|it| Some((&it.name, it.auth_info.as_ref()?))).flat_map(|(name, it)| {
+            let fields = [
+                ("exec", it.exec.is_some()),
+                ("auth-provider", it.auth_provider.is_some()),
+                ("tokenFile", it.token_file.is_some()),
+                ("client-certificate", it.client_certificate.is_some()),
+                ("client-key", it.client_key.is_some()),
+            ];
+            fields.map(|(field, is_set)| is_set.then(|| format!("users[{name}].user.{field}")))
+        });
+    let clusters =
+        file.clusters.iter().filter_map(|it| Some((&it.name, it.cluster.as_ref()?))).flat_map(|(name, it)| {
+            let fields = [
+                ("certificate-authority", it.certificate_authority.is_some()),
+                ("insecure-skip-tls-verify", it.insecure_skip_tls_verify == Some(true)),
+            ];
+            fields.map(|(field, is_set)| is_set.then(|| format!("clusters[{name}].cluster.{field}")))
+        });
+    let field = users.chain(clusters).flatten().next()?;
+    Some(format!("Its kubeconfig has {field}; put the credentials in it, as `berth fleet join` does, {ALLOW}"))
+}
+
+pub fn parse(text: &str) -> Result<Kubeconfig> {
+    // The parser's error would quote the file, and that has secrets.
+    Kubeconfig::from_yaml(text.trim_start_matches('\u{feff}'))
+        .map_err(|_| anyhow!("Its kubeconfig is not valid; try it with kubectl"))
+}
+
+pub async fn connect(file: Kubeconfig) -> Result<Client> {
+    let config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
+    Ok(Client::try_from(config.context("reading its kubeconfig")?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_would_run_a_program_or_read_a_file_is_named() {
+        let named = |user: &str, cluster: &str| {
+            let text = format!(
+                "\u{feff}users: [{{name: u, user: {{{user}}}}}]\r\nclusters: [{{name: c, cluster: {{{cluster}}}}}]"
+            );
+            hazard(&parse(&text).unwrap()).map(|it| it.split([' ', ';']).nth(3).unwrap().to_owned())
+        };
+        assert_eq!(named("token: t", "certificate-authority-data: YQ=="), None);
+        for (field, value) in
+            [("exec", "{command: sh}"), ("auth-provider", "{name: gcp}"), ("tokenFile", "/t"), ("client-key", "/k")]
+        {
+            assert_eq!(named(&format!("{field}: {value}"), ""), Some(format!("users[u].user.{field}")));
+        }
+        assert_eq!(named("", "certificate-authority: /c").unwrap(), "clusters[c].cluster.certificate-authority");
+        assert!(!parse("token: [secret").unwrap_err().to_string().contains("secret"));
+    }
+
+    #[test]
+    fn a_path_must_lead_into_the_folder() {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+        let is_read = |path: &str| read_file(&root.join(path), Some(&root.join("src"))).is_ok();
+        assert_eq!(["src/main.rs", "src/../Cargo.toml", "src/fleet"].map(is_read), [true, false, false]);
+    }
+}

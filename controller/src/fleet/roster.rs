@@ -1,0 +1,171 @@
+//! The checks, their lists of workers, and the workers: which there are, and whether each can be used.
+
+use std::{collections::BTreeMap, rc::Rc};
+
+use anyhow::Result;
+use berth_api::{
+    kueue::{
+        AdmissionCheck, CheckStatus, GROUP, MultiKueueCluster, MultiKueueConfig, MultiKueueConfigSpec,
+        conditions::{self, ACTIVE, Editor},
+    },
+    names::FLEET_CONTROLLER,
+};
+use berth_planner::{
+    Key,
+    fleet::{Link, Worker},
+};
+use futures::{StreamExt, stream, stream::FuturesUnordered};
+use kube::{
+    Api, ResourceExt,
+    api::{Patch, PatchParams},
+    runtime::watcher::Config,
+};
+use serde_json::json;
+use tokio::sync::Notify;
+
+use super::{Manager, State, session::Line};
+use crate::{clock, digest, watch::updates};
+
+/// On a MultiKueueCluster. A new leader must know that even of one that it cannot reach.
+pub const RUNS_BERTH: &str = "berth.dev/RunsBerth";
+
+#[derive(Default)]
+pub struct Roster {
+    /// Only this controller's.
+    pub checks: BTreeMap<String, AdmissionCheck>,
+    configs: BTreeMap<String, MultiKueueConfigSpec>,
+    pub clusters: BTreeMap<String, MultiKueueCluster>,
+}
+
+impl Roster {
+    pub fn config_of(&self, check: &str) -> Result<&MultiKueueConfigSpec, String> {
+        let parameters = self.checks.get(check).and_then(|it| it.spec.parameters.as_ref());
+        let name = parameters.filter(|it| it.api_group == GROUP && it.kind == "MultiKueueConfig").map(|it| &it.name);
+        let name = name.ok_or(format!("spec.parameters must name a MultiKueueConfig of {GROUP}"))?;
+        self.configs.get(name).ok_or(format!("MultiKueueConfig {name} does not exist; create it"))
+    }
+}
+
+fn put<T>(all: &mut BTreeMap<String, T>, key: Key, value: Option<T>) {
+    all.remove(&key.name);
+    all.extend(value.map(|value| (key.name, value)));
+}
+
+impl Manager<'_> {
+    /// Tells `is_used` once it has read all, and there is a fleet.
+    pub(super) async fn follow_roster(&self, is_used: &Notify) {
+        let watches = [
+            updates(self.client, Config::default(), |all: &mut Roster, key, it: Option<AdmissionCheck>| {
+                put(&mut all.checks, key, it.filter(|it| it.spec.controller_name == FLEET_CONTROLLER));
+            }),
+            updates(self.client, Config::default(), |all: &mut Roster, key, it: Option<MultiKueueConfig>| {
+                put(&mut all.configs, key, it.map(|it| it.spec));
+            }),
+            updates(self.client, Config::default(), |all: &mut Roster, key, it| put(&mut all.clusters, key, it)),
+        ];
+        let (mut unsynced, mut changes, mut sessions) =
+            (watches.len(), stream::select_all(watches), FuturesUnordered::new());
+        loop {
+            tokio::select! {
+                Some(update) = changes.next() => {
+                    update.map_or_else(|| unsynced -= 1, |apply| apply(&mut self.state.borrow_mut().roster));
+                }
+                Some(()) = sessions.next() => {}
+            }
+            if unsynced > 0 {
+                continue;
+            }
+            sessions.extend(self.enrol().into_iter().map(|line| self.serve(line)));
+            let state = self.state.borrow();
+            if !state.roster.checks.is_empty() || !state.roster.clusters.is_empty() {
+                is_used.notify_one();
+            }
+            state.cases.keys().for_each(|key| self.looks.push(key.clone(), ()));
+            state.roster.checks.keys().for_each(|name| self.checks.push(name.clone(), ()));
+        }
+    }
+
+    /// Returns the lines to the workers that are new.
+    fn enrol(&self) -> Vec<Rc<Line>> {
+        let State { roster, fleet, lines, .. } = &mut *self.state.borrow_mut();
+        fleet.workers.retain(|name, _| roster.clusters.contains_key(name));
+        lines.extract_if(.., |name, _| !roster.clusters.contains_key(name)).for_each(|it| it.1.closed.notify_one());
+        let mut new = Vec::new();
+        for (name, cluster) in &roster.clusters {
+            let worker = fleet.workers.entry(name.clone()).or_insert_with(|| {
+                let is_berth = cluster.status.iter().any(|it| conditions::is_true(&it.conditions, RUNS_BERTH));
+                Worker { is_berth, ..Worker::new(clock::now()) }
+            });
+            let line = lines.entry(name.clone()).or_insert_with(|| {
+                new.push(Rc::new(Line::new(name)));
+                new[new.len() - 1].clone()
+            });
+            line.describe(cluster, worker);
+        }
+        new
+    }
+
+    pub(super) async fn activate(&self, name: &str) -> Result<()> {
+        let status = {
+            let State { roster, fleet, .. } = &*self.state.borrow();
+            let Some(check) = roster.checks.get(name) else { return Ok(()) };
+            let old = check.status.clone().unwrap_or_default();
+            let link = |name: &String| fleet.workers.get(name).map(|it| it.link);
+            let (is_active, reason, message) = match roster.config_of(name).map(|it| &it.clusters) {
+                Err(why) => (false, "BadConfig", why),
+                // A new leader does not stop the queues while it connects.
+                Ok(all) if all.iter().any(|it| matches!(link(it), Some(Link::Connecting(_)))) => return Ok(()),
+                Ok(all) => {
+                    let trouble =
+                        |it| link(it).map_or(Some("does not exist"), |it| (it != Link::Up).then_some("is not active"));
+                    let troubles = Vec::from_iter(
+                        all.iter().filter_map(|it| Some(format!("MultiKueueCluster {it} {}", trouble(it)?))),
+                    );
+                    match troubles.len() {
+                        0 => (true, ACTIVE, "All its workers answer".into()),
+                        some if some < all.len() => (true, "SomeActiveClusters", troubles.join("; ")),
+                        _ => (false, "NoUsableClusters", troubles.join("; ")),
+                    }
+                }
+            };
+            let mut new = old.clone();
+            Editor::new(&mut new.conditions, check.metadata.generation).set(ACTIVE, is_active, reason, message);
+            Some(new).filter(|it| *it != old)
+        };
+        self.write_status::<AdmissionCheck>(name, status).await
+    }
+
+    /// With no trouble it is active.
+    pub(super) async fn report_worker(&self, name: &String, trouble: Option<(&str, String)>) -> Result<()> {
+        let status = {
+            let State { roster, fleet, .. } = &*self.state.borrow();
+            let Some((cluster, worker)) = roster.clusters.get(name).zip(fleet.workers.get(name)) else { return Ok(()) };
+            let old = cluster.status.clone().unwrap_or_default();
+            let mut new = old.clone();
+            let mut editor = Editor::new(&mut new.conditions, cluster.metadata.generation);
+            match trouble.or(digest::fleet::tariff(cluster.annotations()).err().map(|why| ("BadAnnotation", why))) {
+                Some((reason, message)) => editor.set(ACTIVE, false, reason, message),
+                None => {
+                    editor.set(ACTIVE, true, ACTIVE, "Connected");
+                    let reports = ("Reports", "It keeps a CapacityReport, and stops a job whose lease has run out");
+                    let (reason, message) =
+                        if worker.is_berth { reports } else { ("NoReport", "It keeps no CapacityReport") };
+                    editor.set(RUNS_BERTH, worker.is_berth, reason, message);
+                }
+            }
+            Some(new).filter(|it| *it != old)
+        };
+        self.write_status::<MultiKueueCluster>(name, status).await
+    }
+
+    async fn write_status<K>(&self, name: &str, status: Option<CheckStatus>) -> Result<()>
+    where
+        K: kube::Resource<DynamicType = ()> + serde::de::DeserializeOwned,
+    {
+        if let Some(status) = status {
+            let patch = Patch::Merge(json!({ "status": status }));
+            Api::<K>::all(self.client.clone()).patch_status(name, &PatchParams::default(), &patch).await?;
+        }
+        Ok(())
+    }
+}

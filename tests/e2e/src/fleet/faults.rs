@@ -1,0 +1,68 @@
+//! Workers that are cut off, and kubeconfigs that must not be used.
+
+use serde_json::json;
+
+use super::{Fleet, NODE, Step, job, with_gpus};
+use crate::rig::{assert_refused, becomes, comes_to_say, manifests::kueue, text, until};
+
+pub const STEPS: [Step; 2] = [
+    ("access", a_kubeconfig_that_would_run_a_program_is_refused_and_the_account_can_do_little),
+    ("partition", a_job_on_a_worker_that_is_cut_off_is_waited_for_unless_it_has_a_lease),
+];
+
+fn a_kubeconfig_that_would_run_a_program_is_refused_and_the_account_can_do_little(fleet: &Fleet) {
+    let manager = &fleet.manager;
+    let file = "users: [{name: u, user: {exec: {command: 'true'}}}]";
+    manager.system().apply(&[json!({ "apiVersion": "v1", "kind": "Secret", "metadata": { "name": "sly" }, "stringData": { "kubeconfig": file } })]);
+    for (kind, location, words) in [
+        ("Secret", "sly", "False InsecureKubeConfig: Its kubeconfig has users[u].user.exec"),
+        ("Secret", "absent", "Secret berth-system/absent does not exist"),
+        ("Path", "/etc/berth/config.yaml", "is no file in /etc/multikueue/kubeconfigs"),
+    ] {
+        let source = json!({ "clusterSource": { "kubeConfig": { "locationType": kind, "location": location } } });
+        manager.apply(&[kueue("MultiKueueCluster", "odd", source)]);
+        comes_to_say(|| manager.condition("multikueuecluster/odd", "Active"), words);
+    }
+    manager.kubectl("delete multikueuecluster/odd");
+    for denied in ["get secrets", "create jobs -n kube-system", "patch clusterqueues", "create pods --subresource=exec"]
+    {
+        assert_refused(
+            fleet.west.try_kubectl(&format!("auth can-i {denied} --as system:serviceaccount:berth-fleet:berth-fleet")),
+            "\nno",
+        );
+    }
+}
+
+fn a_job_on_a_worker_that_is_cut_off_is_waited_for_unless_it_has_a_lease(fleet: &Fleet) {
+    let manager = &fleet.manager;
+    ["east", "west"].into_iter().for_each(|it| fleet.give(it, "on-demand"));
+    manager.apply(&[job("patient", 1, &[]), job("leased", 1, &[("failover", "15s")])]);
+    manager.apply(&[with_gpus(1)
+        .container("command", json!(["sh", "-c", "until [ -e /dev/shm/end ]; do sleep 1; done"]))
+        .job("done")]);
+    ["patient", "leased", "done"].into_iter().for_each(|it| fleet.runs_in(it, "east"));
+    let server = fleet.east.kubectl("config view -o jsonpath={..server}");
+    let address = server.split(['/', ':']).nth(3).unwrap();
+    manager.on_node(NODE, &format!("iptables -t raw -A PREROUTING -s {address} -j DROP"));
+    comes_to_say(|| fleet.word("patient"), "WorkerCutOff");
+    comes_to_say(|| manager.condition("admissioncheck/fleet", "Active"), "True SomeActiveClusters");
+    // This one ends there, and is evicted here before that is known.
+    fleet.east.in_pod(&fleet.east.await_job("done"), "touch /dev/shm/end");
+    let evicted = format!("workload/{}", text(&manager.workload("done")["metadata"]["name"]));
+    manager.patch(&evicted, &json!({ "spec": { "active": false } })).unwrap();
+    manager.system().kubectl("delete pods -l app.kubernetes.io/component=controller");
+
+    // Other work goes on, and the job with a lease has stopped by the time that it is sent anywhere else.
+    becomes(|| manager.try_apply(&[job("meanwhile", 1, &[])]).is_ok(), true);
+    fleet.runs_in("meanwhile", "west");
+    until(|| fleet.west.get("job/leased"), |it| !it.is_null());
+    assert!(fleet.east.pods_of("leased").is_empty());
+    fleet.runs_in("leased", "west");
+    assert!(fleet.word("patient").ends_with("It is waited for"));
+
+    manager.on_node(NODE, &format!("iptables -t raw -D PREROUTING -s {address} -j DROP"));
+    fleet.runs_in("patient", "east");
+    comes_to_say(|| manager.condition("job/done", "Complete"), "True");
+    becomes(|| fleet.east.get("job/leased").is_null(), true);
+    assert_eq!(["patient", "leased"].map(|it| fleet.starts(it)), [[1, 0], [1, 1]]);
+}

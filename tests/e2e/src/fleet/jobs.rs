@@ -1,0 +1,131 @@
+//! What is sent, and what comes back.
+
+use serde_json::{Value, json};
+
+use super::{Fleet, Step, job, with_gpus};
+use crate::rig::{
+    assert_refused, becomes, comes_to_say,
+    manifests::{Pod, crd},
+    run, text,
+};
+
+pub const STEPS: [Step; 4] = [
+    ("job", a_job_runs_where_it_prefers_and_its_status_comes_back),
+    ("pods", pods_travel_alone_in_groups_and_for_a_stateful_set),
+    ("operator", an_operators_kind_is_sent_and_mirrored),
+    ("external", an_external_dispatcher_names_the_worker),
+];
+
+fn a_job_runs_where_it_prefers_and_its_status_comes_back(fleet: &Fleet) {
+    let manager = &fleet.manager;
+    ["east", "west"].into_iter().for_each(|it| fleet.give(it, "on-demand"));
+    assert_refused(manager.try_apply(&[job("bad", 1, &[("spot", "yes")])]), "write never, allowed or only");
+    let long = "a-job-whose-workload-has-a-name-too-long-for-a-label-value";
+    manager.apply(&[job(long, 1, &[("prefer", "west")]), job("near", 1, &[("clusters", "europe")])]);
+    fleet.runs_in(long, "west");
+    fleet.runs_in("near", "east");
+    assert_eq!(fleet.west.gpus_in(&fleet.west.await_job(long)).len(), 1);
+    becomes(|| manager.get("job/near")["status"]["ready"].take(), 1);
+    assert!(manager.list("pods").is_empty());
+
+    // It is passed on that one is stopped, and it goes on where it is let.
+    let workload = format!("workload/{}", text(&manager.workload("near")["metadata"]["name"]));
+    manager.patch(&workload, &json!({ "spec": { "active": false } })).unwrap();
+    becomes(|| manager.get(&workload)["status"]["admission"].is_null(), true);
+    assert!(fleet.east.list("pods,jobs").is_empty());
+    manager.patch(&workload, &json!({ "spec": { "active": true } })).unwrap();
+    fleet.runs_in("near", "east");
+
+    let ending = |name, command| {
+        let mut job = with_gpus(1).container("command", json!([command])).job(name);
+        (job["spec"]["backoffLimit"], job["spec"]["ttlSecondsAfterFinished"]) = (0.into(), 600.into());
+        job
+    };
+    manager.apply(&[ending("good", "true"), ending("poor", "false")]);
+    for (name, end, reason) in [("good", "Complete", "Succeeded"), ("poor", "Failed", "Failed")] {
+        comes_to_say(|| manager.condition(&format!("job/{name}"), end), "True");
+        comes_to_say(|| crate::rig::condition(&manager.workload(name), "Finished"), reason);
+        becomes(|| fleet.east.get(&format!("job/{name}")), Value::Null);
+        assert_eq!(fleet.starts(name), [1, 0]);
+    }
+    assert!(
+        manager
+            .controller_metrics()
+            .contains(r#"berth_fleet_dispatches_total{cluster_queue="research",cluster="west"} 1"#)
+    );
+}
+
+fn pods_travel_alone_in_groups_and_for_a_stateful_set(fleet: &Fleet) {
+    let manager = &fleet.manager;
+    fleet.give("west", "on-demand");
+    let queued = |pod: Pod, name: &str| {
+        let mut pod = pod.named(name);
+        pod["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] = "lq".into();
+        pod
+    };
+    let member = |name, gpus| {
+        let mut pod = queued(with_gpus(gpus).container("command", json!(["sleep", "2"])), name);
+        pod["metadata"]["labels"]["kueue.x-k8s.io/pod-group-name"] = "group".into();
+        pod["metadata"]["annotations"]["kueue.x-k8s.io/pod-group-total-count"] = "2".into();
+        pod
+    };
+    let phase = |name: &str| manager.get(&format!("pod/{name}"))["status"]["phase"].take();
+    manager.apply(&[queued(with_gpus(1), "alone"), member("leader", 1), member("follower", 2)]);
+    becomes(|| ["alone", "leader", "follower"].map(phase), ["Running", "Succeeded", "Succeeded"]);
+    comes_to_say(|| manager.condition("workload/group", "Finished"), "True Succeeded");
+    assert!(manager.get("pod/alone")["spec"]["nodeName"].is_null());
+
+    manager.apply(&[with_gpus(1).serving("StatefulSet", "set", 2)]);
+    becomes(|| manager.get("statefulset/set")["status"]["readyReplicas"].take(), 2);
+    assert_eq!(fleet.west.gpus_in("set-1").len(), 1);
+}
+
+/// The test plays the worker's operator.
+fn an_operators_kind_is_sent_and_mirrored(fleet: &Fleet) {
+    let (manager, version) = (&fleet.manager, "kubeflow.org/v1");
+    ["east", "west"].into_iter().for_each(|it| fleet.give(it, "on-demand"));
+    for cluster in [manager, &fleet.west] {
+        cluster.apply(&[crd(version, "PyTorchJob")]);
+        cluster.kubectl("wait --for=condition=Established crd/pytorchjobs.kubeflow.org");
+    }
+    let template = with_gpus(1).job("")["spec"]["template"].take();
+    let metadata = json!({ "name": "torch", "labels": { "kueue.x-k8s.io/queue-name": "lq" } });
+    let spec = json!({ "pytorchReplicaSpecs": { "Worker": { "replicas": 2, "template": template } } });
+    manager.apply(&[json!({ "apiVersion": version, "kind": "PyTorchJob", "metadata": metadata, "spec": spec })]);
+
+    // The first worker lacks the kind.
+    let policy = |cluster: &crate::rig::Cluster| cluster.get("pytorchjob/torch")["spec"]["runPolicy"].take();
+    becomes(|| policy(&fleet.west), json!({ "suspend": false }));
+    becomes(|| policy(manager), json!({ "suspend": false, "managedBy": "kueue.x-k8s.io/multikueue" }));
+    for end in ["Running", "Succeeded"] {
+        let status = json!({ "status": { "conditions": [{ "type": end, "status": "True" }] } });
+        fleet.west.patch("pytorchjob/torch --subresource=status", &status).unwrap();
+        comes_to_say(|| manager.condition("pytorchjob/torch", end), "True");
+    }
+    becomes(|| fleet.west.list("pytorchjobs,workloads").len(), 0);
+    manager.kubectl("delete pytorchjob/torch");
+}
+
+fn an_external_dispatcher_names_the_worker(fleet: &Fleet) {
+    let manager = &fleet.manager;
+    let choose = |name: &str| {
+        let line = format!(
+            "upgrade berth deploy/chart -n berth-system --reuse-values --set queue.config.multiKueue.dispatcherName={name}"
+        );
+        run(manager.program("helm").args(line.split(' ')), "").unwrap();
+        manager.system().kubectl("rollout status deployment --timeout=120s");
+    };
+    ["east", "west"].into_iter().for_each(|it| fleet.give(it, "on-demand"));
+    choose("example.com/mine");
+    becomes(|| manager.try_apply(&[job("chosen", 1, &[])]).is_ok(), true);
+    comes_to_say(|| fleet.word("chosen"), "WaitingForWorker");
+    let workload = format!("workload/{} --subresource=status", text(&manager.workload("chosen")["metadata"]["name"]));
+    manager.patch(&workload, &json!({ "status": { "nominatedClusterNames": ["west"] } })).unwrap();
+    fleet.runs_in("chosen", "west");
+
+    // A new leader leaves it where it is.
+    choose("berth.dev/ranked");
+    becomes(|| manager.try_apply(&[job("later", 1, &[])]).is_ok(), true);
+    fleet.runs_in("later", "east");
+    assert_eq!(fleet.starts("chosen"), [0, 1]);
+}

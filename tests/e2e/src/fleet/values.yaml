@@ -1,0 +1,2 @@
+# Three clusters share two cores.
+controller: {replicas: 1}
