@@ -31,6 +31,8 @@ pub struct Kit {
     /// By selector, then by device.
     answers: BTreeMap<Arc<str>, Vec<Option<bool>>>,
     solvers: BTreeMap<Problem, Solver>,
+    /// The one that was used last is kept apart.
+    last: Option<(Problem, Solver)>,
 }
 
 /// What is wanted, which of its limits the node counts by itself, and the node's own values if they matter.
@@ -91,6 +93,7 @@ impl Kit {
             windows,
             answers: BTreeMap::new(),
             solvers: BTreeMap::new(),
+            last: None,
             hardware,
         }
     }
@@ -159,14 +162,20 @@ impl Kit {
         let counted = Vec::from_iter(asks().filter(|it| it.limit.is_some()).map(|it| self.is_counted(node, it)));
         let reads_own = asks().flat_map(|it| it.selectors.iter().flatten()).any(|it| it.reads_own);
         let key = (wants.clone(), counted, if reads_own { node.own.clone() } else { Vec::new() });
-        if !self.solvers.contains_key(&key) {
+        // One kind of pod is tried on node after node, and comparing what it wants in full would take most of the time.
+        let is_last = |it: &Problem| Arc::ptr_eq(&it.0, &key.0) && (&it.1, &it.2) == (&key.1, &key.2);
+        if !self.last.as_ref().is_some_and(|it| is_last(&it.0)) {
+            self.solvers.extend(self.last.take());
             if self.solvers.len().max(self.answers.len()) >= MOST_KEPT {
                 (self.solvers, self.answers) = Default::default();
             }
-            let program = Program::new(&self.hardware.clone(), wants, |ask| self.select(node, ask));
-            self.solvers.insert(key.clone(), Solver { program, picks: HashMap::new(), counts: HashMap::new() });
+            let solver = self.solvers.remove(&key).unwrap_or_else(|| {
+                let program = Program::new(&self.hardware.clone(), wants, |ask| self.select(node, ask));
+                Solver { program, picks: HashMap::new(), counts: HashMap::new() }
+            });
+            self.last = Some((key, solver));
         }
-        let solver = self.solvers.get_mut(&key).expect("it has just been made");
+        let solver = &mut self.last.as_mut().expect("it has just been set").1;
         Solving { hardware: &self.hardware, windows: &self.windows, solver }
     }
 

@@ -170,6 +170,17 @@ impl Cluster {
         Some(self.profile(needs?))
     }
 
+    /// Files the nodes when they have come, so that the first workload does not wait for that.
+    pub fn prepare_market<'a>(&mut self, flavor_labels: impl Iterator<Item = &'a String>) {
+        if self.market.seen.is_none() && self.has_nodes() {
+            let terms = flavor_labels.map(|key| Requirement { key: key.clone(), test: Test::In(Vec::new()) });
+            self.note_labels(&Needs { node_terms: vec![vec![terms.collect()]], ..Needs::default() });
+            let due = self.market.due;
+            self.open_market(None);
+            self.market.due = due;
+        }
+    }
+
     pub(super) fn bite_on(&mut self, needs: &Arc<Needs>, node: NodeId) -> Option<Bite> {
         self.open_market(Some(needs))?.bites[self.market.stock(node)?.class]
     }

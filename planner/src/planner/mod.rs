@@ -145,6 +145,7 @@ impl Planner {
         self.review_earmarks();
         self.admit_all();
         self.terrain.cluster.settle();
+        self.terrain.cluster.prepare_market(self.flavors.values().flat_map(|it| it.node_labels.keys()));
         self.read_meters();
         mem::take(&mut self.decisions)
             .into_iter()
