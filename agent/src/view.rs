@@ -62,6 +62,8 @@ pub struct View {
     pub cdi_off: bool,
     /// Whether the runtime announces sandboxes, and has said which there are.
     pub nri: bool,
+    /// Why it has not for some time, on a node that has NICs to give.
+    pub nri_trouble: Option<String>,
     /// What is offered no more, ahead of a change of layout.
     pub withdrawn: BTreeSet<Unit>,
     /// Who is in the way of each accelerator's change.
@@ -141,6 +143,11 @@ pub struct Gpus {
 }
 
 impl View {
+    /// Whether it has devices that the runtime would not give to a pod.
+    pub fn lacks_cdi(&self) -> bool {
+        self.cdi_off && (!self.accelerators().is_empty() || !self.nics().is_empty())
+    }
+
     pub fn cards(&self) -> impl Iterator<Item = &Gpu> {
         self.gpus.cards.values()
     }

@@ -5,6 +5,7 @@ pub mod device;
 pub mod events;
 pub mod gpu_config;
 pub mod inventory;
+pub mod kubeconfig;
 pub mod kueue;
 pub mod logging;
 pub mod names;

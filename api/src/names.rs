@@ -13,6 +13,8 @@ pub const SHARE_CLASS: &str = "shared.gpu.berth.dev";
 pub const GKE_DRANET_LABEL: &str = "cloud.google.com/gke-networking-dra-driver";
 /// Device attribute: the number that a GPU shares with its nearest NICs.
 pub const RAIL: &str = "berth.dev/rail";
+/// Device attribute: the PCIe switch nearest to the root that it is behind.
+pub const PCIE_SWITCH: &str = "berth.dev/pcieSwitch";
 /// Device attribute and node label: the NVLink domain.
 pub const CLIQUE: &str = "berth.dev/clique";
 pub const RACK_LABEL: &str = "berth.dev/rack";
@@ -22,6 +24,10 @@ pub const LAYOUT_LABEL: &str = "berth.dev/layout";
 pub const INVENTORY_ANNOTATION: &str = "berth.dev/accelerators";
 /// Node annotation, written by the controller: [`Requests`](crate::inventory::Requests).
 pub const REQUESTS_ANNOTATION: &str = "berth.dev/requested-layouts";
+/// The agent's conditions of a Node. Each is true while something is amiss.
+pub const UNHEALTHY_CONDITION: &str = "AcceleratorUnhealthy";
+pub const LAYOUT_CONDITION: &str = "AcceleratorLayoutPending";
+pub const RUNTIME_CONDITION: &str = "AcceleratorRuntimeUnready";
 
 pub const KUEUE_PREFIX: &str = "kueue.x-k8s.io/";
 pub const QUEUE_NAME_LABEL: &str = "kueue.x-k8s.io/queue-name";
@@ -35,6 +41,7 @@ pub const SUBMITTED_ANNOTATION: &str = "berth.dev/submitted";
 pub const PLACEMENT_ANNOTATION: &str = "berth.dev/placement";
 /// These are on the pods of a job that has started. An elastic job's go by the name of its first Workload.
 pub const POD_SET_LABEL: &str = "kueue.x-k8s.io/podset";
+pub const CLUSTER_QUEUE_LABEL: &str = "kueue.x-k8s.io/cluster-queue-name";
 pub const WORKLOAD_ANNOTATION: &str = "kueue.x-k8s.io/workload";
 pub const SLICE_NAME_ANNOTATION: &str = "kueue.x-k8s.io/workload-slice-name";
 /// A pod waits behind this for its node, and is then told its number in its set with that node, its rails, and its place in a TPU slice.
@@ -64,6 +71,10 @@ pub const PREFER_ANNOTATION: &str = "berth.dev/prefer";
 pub const SPOT_ANNOTATION: &str = "berth.dev/spot";
 pub const MOST_LOSSES_ANNOTATION: &str = "berth.dev/on-demand-after";
 pub const FAILOVER_ANNOTATION: &str = "berth.dev/failover";
+/// On a Workload that has been sent to a worker.
+pub const COST_ANNOTATION: &str = "berth.dev/cost-per-hour";
+/// On a MultiKueueCluster.
+pub const REGION_LABEL: &str = "topology.kubernetes.io/region";
 /// These two are on a ResourceFlavor or a MultiKueueCluster.
 pub const PRICE_ANNOTATION: &str = "berth.dev/price";
 pub const PREEMPTIBLE_ANNOTATION: &str = "berth.dev/preemptible";

@@ -84,12 +84,15 @@ fn scale(suffix: &str) -> Option<(usize, i64)> {
     }
 }
 
+pub fn is_bytes(resource: &str) -> bool {
+    matches!(resource, "memory" | "ephemeral-storage") || resource.starts_with("hugepages-")
+}
+
 /// Spells an amount of `resource` in the canonical form that the API server would give back.
 pub fn format(resource: &str, millis: u128) -> String {
-    let bytes = matches!(resource, "memory" | "ephemeral-storage") || resource.starts_with("hugepages-");
     let (mut value, base, suffixes) = match millis {
         0 => return "0".to_owned(),
-        _ if bytes && millis.is_multiple_of(1_024_000) => (millis / 1000, 1024, &BINARY[..]),
+        _ if is_bytes(resource) && millis.is_multiple_of(1_024_000) => (millis / 1000, 1024, &BINARY[..]),
         _ => (millis, 1000, &DECIMAL[2..]),
     };
     let mut suffix = 0;

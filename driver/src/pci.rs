@@ -88,6 +88,11 @@ impl Function {
         self.ancestors.first().map(String::as_str)
     }
 
+    /// The upstream port of the switch that is nearest to the root. A root port is above it, and a downstream port below.
+    pub fn switch(&self) -> Option<&str> {
+        if let [_, _, upstream, _, ..] = &self.ancestors[..] { Some(upstream) } else { None }
+    }
+
     /// NVSwitches are NVIDIA's too, but are bridges; so the class matters.
     pub fn is_gpu(&self) -> bool {
         self.vendor == NVIDIA && self.class >> 8 == 0x03

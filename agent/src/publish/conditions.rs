@@ -1,20 +1,23 @@
-//! Keeps the Node's two conditions, and records an Event whenever a device fails or recovers.
+//! Keeps the Node's conditions, and records an Event whenever a device fails or recovers.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
-use berth_api::{events::Severity, inventory::Inventory, names::LAYOUT_LABEL, report::describe};
+use berth_api::{
+    events::Severity,
+    inventory::Inventory,
+    names::{LAYOUT_CONDITION, LAYOUT_LABEL, RUNTIME_CONDITION, UNHEALTHY_CONDITION},
+    report::describe,
+};
 use berth_layout::Part;
 use k8s_openapi::{api::core::v1::NodeCondition, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::{Changes, RETRY, inventory};
-use crate::{agent::Agent, config::layouts::AUTO, node, view::View};
+use crate::{agent::Agent, config::layouts::AUTO, node, runtime::CDI_OFF, view::View};
 
-const UNHEALTHY: &str = "AcceleratorUnhealthy";
-const PENDING: &str = "AcceleratorLayoutPending";
-pub const TYPES: [&str; 2] = [UNHEALTHY, PENDING];
+pub const TYPES: [&str; 3] = [UNHEALTHY_CONDITION, LAYOUT_CONDITION, RUNTIME_CONDITION];
 
 /// Whether it holds, its reason, and its message.
 type Condition = (bool, &'static str, String);
@@ -34,8 +37,8 @@ pub async fn keep(agent: Arc<Agent>) -> Result<()> {
         let layout = inventory.as_ref().map(|inventory| layouts(view.label(LAYOUT_LABEL).unwrap_or(AUTO), inventory));
         let blocked =
             layout.as_ref().filter(|(_, reason, _)| *reason == "Impossible").map(|(.., message)| message.clone());
-        let changes =
-            Vec::from_iter([(UNHEALTHY, health), (PENDING, layout)].into_iter().filter_map(|it| change(&view, it)));
+        let conditions = [health, layout, runtime(&view)];
+        let changes = Vec::from_iter(TYPES.into_iter().zip(conditions).filter_map(|it| change(&view, it)));
         let written = if changes.is_empty() {
             Ok(())
         } else {
@@ -71,6 +74,12 @@ fn faults(view: &View) -> BTreeMap<String, String> {
     let has_gpus = view.functions().iter().any(|function| function.is_gpu());
     all.extend(view.gpus.trouble.clone().filter(|_| has_gpus).map(|trouble| ("NVIDIA's driver".into(), trouble)));
     all
+}
+
+/// Present only while it holds.
+fn runtime(view: &View) -> Option<Condition> {
+    let cdi = view.lacks_cdi().then(|| (true, "CdiDisabled", CDI_OFF.into()));
+    cdi.or_else(|| Some((true, "NriUnavailable", view.nri_trouble.clone()?)))
 }
 
 fn layouts(name: &str, inventory: &Inventory) -> Condition {

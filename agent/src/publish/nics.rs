@@ -2,7 +2,7 @@
 
 use berth_api::{
     device::{Attributes, MAX_TEXT, attributes, flag, int, text},
-    names::RAIL,
+    names::{PCIE_SWITCH, RAIL},
 };
 use berth_driver::{
     nic::{Link, Nic, format_mac},
@@ -64,6 +64,7 @@ pub fn place(view: &View, function: Option<&Function>) -> Attributes {
     attributes([
         ("resource.kubernetes.io/pcieRoot", function.and_then(|it| text(it.root()?))),
         ("resource.kubernetes.io/numaNode", function.and_then(|it| int(it.numa_node?))),
+        (PCIE_SWITCH, function.and_then(|it| text(it.switch()?))),
         (RAIL, function.and_then(|it| int(view.rail(it.address)?))),
     ])
 }

@@ -99,7 +99,7 @@ impl Log {
             let holder = &mut entry.holder;
             (holder.held_bytes, holder.peak_bytes) = (signed(own.held), holder.peak_bytes.max(signed(own.used)));
             (holder.samples, holder.neighbours) = (holder.samples + 1, holder.neighbours + signed(others as u64));
-            holder.ended = false;
+            (holder.used_bytes, holder.ended) = (Some(signed(own.used)), false);
             if load.map_or(own.used > 0, |it| it >= BUSY) {
                 holder.last_busy = Some(now.clone());
             }

@@ -41,7 +41,7 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
     loop {
         match UnixStream::connect(socket).await {
             Ok(stream) => {
-                agent.report("NriUnavailable", None).await;
+                report_nri(&agent, None).await;
                 let ended = tokio::select! {
                     ended = nri::run(stream, "berth", &*agent) => Some(ended),
                     () = nics::may_have_missed_one(&agent, &mut doubts) => None,
@@ -53,12 +53,19 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
                 tracing::warn!(error = ended.err().map(|error| describe(&error)), "lost the runtime; reconnecting");
             }
             Err(error) if lost.elapsed() > RESTART_TIME && !agent.view().nics().is_empty() => {
-                agent.report("NriUnavailable", Some(format!("{}: {error}; {NRI_OFF}", socket.display()))).await;
+                report_nri(&agent, Some(format!("{}: {error}; {NRI_OFF}", socket.display()))).await;
             }
             Err(_) => {}
         }
         sleep(RECONNECT).await;
     }
+}
+
+async fn report_nri(agent: &Agent, trouble: Option<String>) {
+    if agent.view().nri_trouble != trouble {
+        agent.edit_view(|view| view.nri_trouble.clone_from(&trouble));
+    }
+    agent.report("NriUnavailable", trouble).await;
 }
 
 impl nri::Plugin for Agent {
@@ -98,9 +105,7 @@ pub async fn follow_cdi(agent: Arc<Agent>) -> Result<()> {
         if asked != now && check_cdi(&agent).await {
             asked = now;
         }
-        let view = agent.view();
-        let matters = view.cdi_off && (!view.accelerators().is_empty() || !view.nics().is_empty());
-        agent.report("CdiDisabled", matters.then(|| CDI_OFF.into())).await;
+        agent.report("CdiDisabled", agent.view().lacks_cdi().then(|| CDI_OFF.into())).await;
     }
 }
 

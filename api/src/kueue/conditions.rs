@@ -22,6 +22,8 @@ pub const WAITING_FOR_NODES: &str = "berth.dev/WaitingForNodes";
 pub const MOVING: &str = "berth.dev/Moving";
 /// Says where a workload stands in a fleet. It is true while its pods are bound in its cluster.
 pub const DISPATCHED: &str = "berth.dev/Dispatched";
+/// On a MultiKueueCluster. A new leader must know that even of one that it cannot reach.
+pub const RUNS_BERTH: &str = "berth.dev/RunsBerth";
 /// Present, and true, while the spec sets fields that have no effect.
 pub const UNHONOURED: &str = "berth.dev/UnhonouredFields";
 
@@ -31,7 +33,12 @@ pub const NO_MATCHING_FLAVOR: &str = "NoMatchingFlavor";
 pub const EXCEEDS_MAX_QUOTA: &str = "ExceedsMaxQuota";
 pub const EXCEEDS_NODES: &str = "ExceedsNodeCapacity";
 pub const DEACTIVATED: &str = "Deactivated";
-/// A reason of [`DISPATCHED`].
+pub const SUSPENDED: &str = "Suspended";
+/// Two that waiting does end.
+pub const WAITING_FOR_QUOTA: &str = "WaitingForQuota";
+pub const NO_ROOM: &str = "TopologyPlacementFailed";
+/// Reasons of [`DISPATCHED`].
+pub const NO_WORKER: &str = "NoWorker";
 pub const CUT_OFF: &str = "WorkerCutOff";
 /// The reasons for a false `PodsReady`.
 pub const WAIT_FOR_START: &str = "WaitForStart";

@@ -5,10 +5,15 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use crate::{kueue::Timestamp, quantity::Quantity};
+use crate::{kueue::Timestamp, names, quantity::Quantity};
 
-/// Of the only one.
+/// Of a cluster's own.
 pub const CAPACITY_REPORT: &str = "berth";
+
+/// The name of a manager's copy of that, for people who cannot reach the worker.
+pub fn worker_report(worker: &str) -> String {
+    names::shorten(&format!("worker-{worker}"), names::MAX_OBJECT_NAME)
+}
 
 /// A manager creates it, empty, and from then on the worker keeps its status.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -40,6 +40,8 @@ pub struct Holder {
     /// What it has, and the most that it was seen to use.
     pub held_bytes: i64,
     pub peak_bytes: i64,
+    /// At the last sample.
+    pub used_bytes: Option<i64>,
     /// Since the last report, divided among the pods that use the card.
     pub utilization: Option<i32>,
     /// The highest between two reports, while it had the card to itself.

@@ -8,7 +8,7 @@ use berth_api::{
         AdmissionCheck, GROUP, MultiKueueCluster, MultiKueueConfig,
         conditions::{self, ACTIVE},
     },
-    names::FLEET_CONTROLLER,
+    names::{FLEET_CONTROLLER, REGION_LABEL},
     report::refusal,
 };
 use clap::{ArgGroup, Args};
@@ -189,7 +189,7 @@ async fn enrol(manager: &Client, kubeconfig: String, arguments: &Arguments) -> R
     let source = json!({ "clusterSource": { "kubeConfig": { "locationType": "Secret", "location": secret } } });
     apply(manager, object("MultiKueueCluster", json!({ "name": name }), source)).await?;
     if let Some(region) = &arguments.region {
-        let patch = Patch::Merge(json!({ "metadata": { "labels": { "topology.kubernetes.io/region": region } } }));
+        let patch = Patch::Merge(json!({ "metadata": { "labels": { REGION_LABEL: region } } }));
         Api::<MultiKueueCluster>::all(manager.clone()).patch(name, &PatchParams::default(), &patch).await?;
     }
 

@@ -9,6 +9,7 @@ use berth_api::{
         Verdict as Check, Workload,
         conditions::{self, DISPATCHED},
     },
+    names::COST_ANNOTATION,
 };
 use berth_planner::{
     Key,
@@ -23,7 +24,7 @@ use serde_json::json;
 use super::{
     Manager, State, mirror,
     parcel::Cargo,
-    status::{self, COST_ANNOTATION, Draft, LEASE_LENGTH_ANNOTATION},
+    status::{self, Draft, LEASE_LENGTH_ANNOTATION},
     wording,
 };
 use crate::{

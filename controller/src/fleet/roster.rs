@@ -6,9 +6,10 @@ use anyhow::Result;
 use berth_api::{
     kueue::{
         AdmissionCheck, CheckStatus, GROUP, MultiKueueCluster, MultiKueueConfig, MultiKueueConfigSpec,
-        conditions::{self, ACTIVE, Editor},
+        conditions::{self, ACTIVE, Editor, RUNS_BERTH},
     },
     names::FLEET_CONTROLLER,
+    own::{CapacityReport, CapacityReportSpec, CapacityReportStatus, worker_report},
 };
 use berth_planner::{
     Key,
@@ -16,7 +17,7 @@ use berth_planner::{
 };
 use futures::{StreamExt, stream, stream::FuturesUnordered};
 use kube::{
-    Api, ResourceExt,
+    Api, Resource, ResourceExt,
     api::{Patch, PatchParams},
     runtime::watcher::Config,
 };
@@ -25,9 +26,6 @@ use tokio::sync::Notify;
 
 use super::{Manager, State, session::Line};
 use crate::{clock, digest, watch::updates};
-
-/// On a MultiKueueCluster. A new leader must know that even of one that it cannot reach.
-pub const RUNS_BERTH: &str = "berth.dev/RunsBerth";
 
 #[derive(Default)]
 pub struct Roster {
@@ -158,9 +156,19 @@ impl Manager<'_> {
         self.write_status::<MultiKueueCluster>(name, status).await
     }
 
+    /// Only people read the copy. It goes with its MultiKueueCluster.
+    pub(super) async fn copy_report(&self, worker: &String, status: Option<CapacityReportStatus>) -> Result<()> {
+        let owner = self.state.borrow().roster.clusters.get(worker).and_then(|it| it.owner_ref(&()));
+        let (name, Some(owner)) = (worker_report(worker), owner) else { return Ok(()) };
+        let mut copy = CapacityReport { status, ..CapacityReport::new(&name, CapacityReportSpec {}) };
+        copy.metadata.owner_references = Some(vec![owner]);
+        let (api, params) = (Api::<CapacityReport>::all(self.client.clone()), PatchParams::apply("berth").force());
+        Ok(api.patch(&name, &params, &Patch::Apply(copy)).await.map(drop)?)
+    }
+
     async fn write_status<K>(&self, name: &str, status: Option<CheckStatus>) -> Result<()>
     where
-        K: kube::Resource<DynamicType = ()> + serde::de::DeserializeOwned,
+        K: Resource<DynamicType = ()> + serde::de::DeserializeOwned,
     {
         if let Some(status) = status {
             let patch = Patch::Merge(json!({ "status": status }));

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 use berth_api::{
     kueue::{ClusterSource, MultiKueueCluster, Workload},
-    names::{ORIGIN_LABEL, POD_SET_LABEL},
+    names::{ORIGIN_LABEL, POD_SET_LABEL, REGION_LABEL},
     own::{CAPACITY_REPORT, CapacityReport, CapacityReportSpec, CapacityReportStatus, FlavorCapacity},
     report::{describe, refusal},
 };
@@ -54,7 +54,6 @@ const PULSE: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(6);
 /// A report that has not been renewed for so long is of a Berth that no longer runs.
 const REPORT_LIFE: Duration = Duration::from_mins(5);
-const REGION_LABEL: &str = "topology.kubernetes.io/region";
 
 /// What outlasts a session.
 pub struct Line {
@@ -199,11 +198,16 @@ impl Session<'_> {
             tokio::join!(work, self.follow_copies(&copies), self.follow_pods(&pods), self.follow_jobs(), reports)
         };
         let pulse = async {
+            let mut copied = None;
             loop {
                 sleep(PULSE).await;
                 in_time(self.knock::<Workload>()).await?;
                 if self.line.client.borrow().is_some() {
                     _ = manager.report_worker(name, None).await;
+                }
+                let report = self.line.report.borrow().clone();
+                if copied.as_ref() != Some(&report) && manager.copy_report(name, report.clone()).await.is_ok() {
+                    copied = Some(report);
                 }
             }
         };

@@ -5,7 +5,7 @@ use std::time::Duration;
 use berth_api::{
     kueue::{
         Evictions, Timestamp, Verdict as Check, Workload, WorkloadStatus,
-        conditions::{self, ADMITTED, DISPATCHED, EVICTED, Editor, FINISHED},
+        conditions::{self, ADMITTED, DISPATCHED, EVICTED, Editor, FINISHED, NO_WORKER},
     },
     names::GPU_RESOURCE,
 };
@@ -20,9 +20,7 @@ use crate::{clock, digest, queueing::BY_CHECK};
 
 /// In seconds: the lease that its worker holds it to. Its owner's wish may have changed since.
 pub const LEASE_LENGTH_ANNOTATION: &str = "berth.dev/lease-seconds";
-pub const COST_ANNOTATION: &str = "berth.dev/cost-per-hour";
-/// Reasons of the condition. The second is of its evictions too.
-const NO_WORKER: &str = "NoWorker";
+/// A reason of the condition, and of its evictions.
 const RECLAIMED: &str = "Reclaimed";
 /// In seconds: the first and the longest rest of a job that no worker could run.
 const REST: (u32, u32) = (60, 1800);

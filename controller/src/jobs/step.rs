@@ -7,7 +7,7 @@ use berth_api::{
         GROUP, ReclaimablePods, Workload,
         conditions::{
             self, ADMITTED, EVICTED, EXCEEDS_MAX_QUOTA, EXCEEDS_NODES, FINISHED, MISCONFIGURED, NO_MATCHING_FLAVOR,
-            PODS_READY, QUOTA_RESERVED,
+            PODS_READY, QUOTA_RESERVED, SUSPENDED,
         },
     },
     names::IN_USE_FINALIZER,
@@ -71,7 +71,7 @@ impl Step {
 
 /// The reason for which a workload waits, if someone must change something to end it.
 pub fn dead_end(workload: &Workload) -> Option<&Condition> {
-    let hopeless = [MISCONFIGURED, NO_MATCHING_FLAVOR, EXCEEDS_MAX_QUOTA, EXCEEDS_NODES, "Suspended"];
+    let hopeless = [MISCONFIGURED, NO_MATCHING_FLAVOR, EXCEEDS_MAX_QUOTA, EXCEEDS_NODES, SUSPENDED];
     workload.status.as_ref()?.conditions.iter().find(|it| it.type_ == QUOTA_RESERVED && hopeless.contains(&&*it.reason))
 }
 

@@ -3,14 +3,14 @@
 //! Some messages are matched on too, by Kueue's own tests and by its users' alerts. Those keep its formats.
 
 use berth_api::{
-    kueue::conditions::{EXCEEDS_MAX_QUOTA, EXCEEDS_NODES, MISCONFIGURED, NO_MATCHING_FLAVOR},
+    kueue::conditions::{
+        EXCEEDS_MAX_QUOTA, EXCEEDS_NODES, MISCONFIGURED, NO_MATCHING_FLAVOR, NO_ROOM, SUSPENDED, WAITING_FOR_QUOTA,
+    },
     quantity::format,
 };
 use berth_planner::{Flaw, Inactive, Lack, MAX_DEPTH, Obstacle, Reason, Right, Shortage, Trouble};
 
 use crate::clock;
-
-const WAITING: &str = "WaitingForQuota";
 
 pub fn waiting(reason: &Reason) -> (&'static str, String) {
     match reason {
@@ -23,13 +23,13 @@ pub fn waiting(reason: &Reason) -> (&'static str, String) {
             format!("spec.queueName: this namespace has no LocalQueue {name:?}; create it, or correct the name"),
         ),
         Reason::QueueInactive(Inactive::LocalQueueStopped(name)) => {
-            ("Suspended", format!("LocalQueue {name} is inactive"))
+            (SUSPENDED, format!("LocalQueue {name} is inactive"))
         }
         Reason::QueueInactive(Inactive::NoClusterQueue(name)) => {
             (MISCONFIGURED, format!("ClusterQueue {name} does not exist; create it"))
         }
         Reason::QueueInactive(Inactive::ClusterQueue(name, _)) => {
-            ("Suspended", format!("ClusterQueue {name} is inactive"))
+            (SUSPENDED, format!("ClusterQueue {name} is inactive"))
         }
         Reason::NamespaceNotSelected { cluster_queue: name } => (
             MISCONFIGURED,
@@ -46,7 +46,7 @@ pub fn waiting(reason: &Reason) -> (&'static str, String) {
             ),
         ),
         Reason::Behind { cluster_queue: name } => {
-            (WAITING, format!("An earlier workload waits in ClusterQueue {name}, which is StrictFIFO"))
+            (WAITING_FOR_QUOTA, format!("An earlier workload waits in ClusterQueue {name}, which is StrictFIFO"))
         }
         Reason::Promised { victims: 0 } => {
             ("WaitingForPreemptedWorkloads", "It gets the quota of workloads that are being evicted".into())
@@ -64,7 +64,7 @@ pub fn waiting(reason: &Reason) -> (&'static str, String) {
         Reason::BudgetSpent { queue, until } => {
             let kind = if queue.namespace.is_empty() { "ClusterQueue" } else { "LocalQueue" };
             (
-                WAITING,
+                WAITING_FOR_QUOTA,
                 format!("{kind} {} has spent its berth.dev/gpu-hours until {}", queue.name, clock::stamp(*until).0),
             )
         }
@@ -76,9 +76,9 @@ pub fn waiting(reason: &Reason) -> (&'static str, String) {
             };
             let mut possible = obstacles.iter().filter(|it| !is_over(&*it.0) && !is_small(&*it.0)).map(|it| &it.1);
             let reason = if possible.clone().any(|it| matches!(it, Obstacle::QuotaInUse { .. })) {
-                WAITING
+                WAITING_FOR_QUOTA
             } else if possible.any(|it| matches!(it, Obstacle::NoRoom(_))) {
-                "TopologyPlacementFailed"
+                NO_ROOM
             } else if obstacles.iter().any(|it| is_small(&*it.0)) {
                 EXCEEDS_NODES
             } else if obstacles.iter().any(|it| is_over(&*it.0)) {

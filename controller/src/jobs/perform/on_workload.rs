@@ -10,7 +10,10 @@ use berth_api::{
             WAIT_FOR_RECOVERY, WAIT_FOR_START,
         },
     },
-    names::{IN_USE_FINALIZER, MAX_LABEL_VALUE, SLICE_NAME_ANNOTATION, TOPOLOGY_GATE, WORKLOAD_ANNOTATION},
+    names::{
+        CLUSTER_QUEUE_LABEL, IN_USE_FINALIZER, MAX_LABEL_VALUE, SLICE_NAME_ANNOTATION, TOPOLOGY_GATE,
+        WORKLOAD_ANNOTATION,
+    },
 };
 use k8s_openapi::{
     api::{
@@ -111,7 +114,7 @@ impl Performer {
         let names = [
             (POD_SET_LABEL, set),
             ("kueue.x-k8s.io/local-queue-name", &workload.spec.queue_name),
-            ("kueue.x-k8s.io/cluster-queue-name", &admission.cluster_queue),
+            (CLUSTER_QUEUE_LABEL, &admission.cluster_queue),
         ];
         let names =
             names.into_iter().filter(|it| it.1.len() <= MAX_LABEL_VALUE).map(|(key, it)| (key.into(), it.into()));

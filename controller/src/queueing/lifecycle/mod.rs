@@ -207,7 +207,7 @@ fn hold(draft: &mut Draft<'_>, context: &Context<'_>) {
             (Some(StopPolicy::None), _) | (_, true) => {}
             // Nothing runs yet, so there is nothing to wait for.
             (None, false) => return draft.release(MISCONFIGURED, &format!("Its {kind} is gone, or is being deleted")),
-            (Some(_), false) => return draft.release("Suspended", &format!("Its {kind} is stopped")),
+            (Some(_), false) => return draft.release(conditions::SUSPENDED, &format!("Its {kind} is stopped")),
         }
     }
     match &record.remedy {

@@ -1,0 +1,61 @@
+//! A pod: whose it is, and how far it has come.
+
+use berth_api::names::{CLUSTER_QUEUE_LABEL, WORKLOAD_ANNOTATION};
+use k8s_openapi::api::core::v1::{self as core, ContainerStatus};
+use kube::ResourceExt;
+
+use super::Said;
+
+pub struct Pod {
+    pub uid: String,
+    pub workload: Option<String>,
+    pub cluster_queue: Option<String>,
+    pub node: Option<String>,
+    pub phase: String,
+    /// What keeps it from running.
+    pub hindrance: Option<Said>,
+}
+
+impl Pod {
+    pub fn of(pod: core::Pod) -> Self {
+        Self {
+            uid: pod.uid().unwrap_or_default(),
+            workload: pod.annotations().get(WORKLOAD_ANNOTATION).cloned(),
+            cluster_queue: pod.labels().get(CLUSTER_QUEUE_LABEL).cloned(),
+            hindrance: hindrance(&pod),
+            node: pod.spec.and_then(|it| it.node_name),
+            phase: pod.status.and_then(|it| it.phase).unwrap_or_else(|| "Pending".into()),
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(&*self.phase, "Succeeded" | "Failed")
+    }
+}
+
+fn hindrance(pod: &core::Pod) -> Option<Said> {
+    let gates = Vec::from_iter(pod.spec.iter().flat_map(|it| &it.scheduling_gates).flatten().map(|it| &*it.name));
+    if !gates.is_empty() {
+        return Some(Said::new("SchedulingGated", gates.join(", ")));
+    }
+    let status = pod.status.as_ref()?;
+    let said = |reason: &Option<String>, message: &Option<String>| {
+        Some(Said::new(reason.clone()?, message.clone().unwrap_or_default()))
+    };
+    let unscheduled = status.conditions.iter().flatten().find(|it| it.type_ == "PodScheduled" && it.status == "False");
+    let of_container = |it: &ContainerStatus| {
+        let state = it.state.as_ref()?;
+        match (&state.waiting, &state.terminated) {
+            (Some(waiting), _) => said(&waiting.reason, &waiting.message),
+            (_, Some(end)) if end.exit_code != 0 => {
+                let message = format!("container {} exited with {}", it.name, end.exit_code);
+                Some(Said::new(end.reason.as_deref().unwrap_or("Error"), message))
+            }
+            _ => None,
+        }
+    };
+    let mut containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+    (unscheduled.and_then(|it| said(&it.reason, &it.message)))
+        .or_else(|| said(&status.reason, &status.message))
+        .or_else(|| containers.find_map(of_container))
+}
