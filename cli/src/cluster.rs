@@ -1,31 +1,116 @@
-//! Which cluster a command is for, as kubectl would choose it.
+//! Which cluster a command is for, and as whom, as kubectl would choose it.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use berth_api::report;
+use berth_overview::{Kind, Mirror, Source};
 use clap::Args;
 use kube::{
-    Config,
+    Client, Config,
     config::{KubeConfigOptions, Kubeconfig},
 };
 
-#[derive(Args, Clone)]
+const CONNECT_TIME: Duration = Duration::from_secs(10);
+
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Cluster")]
 pub struct Cluster {
-    /// [default: $KUBECONFIG, or ~/.kube/config]
+    /// [default: $KUBECONFIG, or ~/.kube/config, or a pod's service account]
     #[arg(long, global = true, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
     /// A context of the kubeconfig.
     #[arg(long, global = true)]
     pub context: Option<String>,
+    /// [default: the context's]
+    #[arg(short, long, global = true, value_parser = crate::target::name)]
+    pub namespace: Option<String>,
+    /// Acts as this user or service account, if you may.
+    #[arg(long = "as", global = true, value_name = "USER")]
+    pub user: Option<String>,
+    /// And as a member of this group.
+    #[arg(long = "as-group", global = true, value_name = "GROUP", requires = "user")]
+    pub groups: Vec<String>,
+}
+
+pub struct Session {
+    pub client: Client,
+    pub namespace: String,
 }
 
 impl Cluster {
+    pub fn file(&self) -> Result<Kubeconfig> {
+        match &self.kubeconfig {
+            Some(path) => Kubeconfig::read_from(path).with_context(|| format!("reading {}", path.display())),
+            None => Kubeconfig::read().context("there is no kubeconfig; give --kubeconfig"),
+        }
+    }
+
     pub async fn config(&self) -> Result<Config> {
-        let file = match &self.kubeconfig {
-            Some(path) => Kubeconfig::read_from(path).with_context(|| format!("reading {}", path.display()))?,
-            None => Kubeconfig::read().context("there is no kubeconfig; give --kubeconfig")?,
-        };
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-        Ok(Config::from_custom_kubeconfig(file, &options).await?)
+        let mut config = match self.file() {
+            Ok(file) => {
+                let contexts = Vec::from_iter(file.contexts.iter().map(|it| &*it.name));
+                if let Some(name) = self.context.as_deref().filter(|it| !contexts.contains(it)) {
+                    bail!("the kubeconfig has no context {name:?}{}", crate::words::did_you_mean(name, contexts));
+                }
+                Config::from_custom_kubeconfig(file, &options).await.context("reading the kubeconfig")?
+            }
+            Err(error) if self.kubeconfig.is_some() || self.context.is_some() => return Err(error),
+            Err(error) => Config::incluster().or(Err(error))?,
+        };
+        config.connect_timeout = Some(CONNECT_TIME);
+        if self.user.is_some() {
+            config.auth_info.impersonate.clone_from(&self.user);
+            config.auth_info.impersonate_groups = Some(self.groups.clone());
+        }
+        self.namespace.iter().for_each(|it| config.default_namespace.clone_from(it));
+        Ok(config)
+    }
+
+    pub async fn connect(&self) -> Result<Session> {
+        Session::new(self.config().await?)
+    }
+}
+
+impl Session {
+    pub fn new(config: Config) -> Result<Self> {
+        Ok(Self { namespace: config.default_namespace.clone(), client: Client::try_from(config)? })
+    }
+
+    /// Fails without the `needed` kinds. Of the others it has what the caller may see.
+    pub async fn mirror(
+        &self,
+        sources: impl IntoIterator<Item = impl Into<Source>>,
+        needed: &[Kind],
+    ) -> Result<Mirror> {
+        let sources = Vec::from_iter(sources.into_iter().map(Into::into));
+        let mirror = Mirror::open_from(&self.client, &sources, &self.namespace).await?;
+        for kind in needed {
+            let plural = kind.resource().plural;
+            if mirror.absent.contains(kind) {
+                bail!("this cluster has no {plural}; install Berth, or see what `berth doctor` finds");
+            }
+            if let Some(refusal) = mirror.refusals.get(kind) {
+                bail!("{refusal}; an administrator can grant that");
+            }
+        }
+        Ok(mirror)
+    }
+}
+
+/// What went wrong, with the fix for what everyone meets.
+pub fn describe(error: &anyhow::Error) -> String {
+    let is_unreachable = |it: &kube::Error| matches!(it, kube::Error::Service(_) | kube::Error::HyperError(_));
+    if error.chain().filter_map(|it| it.downcast_ref()).any(is_unreachable) {
+        let step = error.downcast_ref::<&str>().map(|it| format!("{it}: ")).unwrap_or_default();
+        return format!(
+            "{step}the API server does not answer: {}; check --context and --kubeconfig",
+            error.root_cause()
+        );
+    }
+    match report::refusal(&**error) {
+        Some(401) => "the API server does not know who you are; log in again".into(),
+        _ => report::describe(&**error),
     }
 }

@@ -1,6 +1,6 @@
 //! Keeps [`Objects`] like the API server's, as far as the client may see them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use berth_api::{
     names::{NIC_DRIVER, POD_SET_LABEL},
@@ -61,6 +61,8 @@ pub struct Mirror {
     pub objects: Objects,
     /// The kinds that the API server does not have.
     pub absent: BTreeSet<Kind>,
+    /// The API server's words for those of which nothing may be listed.
+    pub refusals: BTreeMap<Kind, String>,
     /// Why the objects may be out of date.
     pub trouble: Option<String>,
     unlisted: BTreeSet<Kind>,
@@ -72,8 +74,8 @@ pub struct Mirror {
 impl Mirror {
     /// Returns once every kind has been listed, refused or found to be absent.
     pub async fn open(client: &Client, sources: impl IntoIterator<Item = Source>) -> Result<Self, watcher::Error> {
-        let (objects, absent, trouble, unlisted, listed, changes) = Default::default();
-        let mut mirror = Self { objects, absent, trouble, unlisted, listed, changes };
+        let (objects, absent, refusals, trouble, unlisted, listed, changes) = Default::default();
+        let mut mirror = Self { objects, absent, refusals, trouble, unlisted, listed, changes };
         for source in sources {
             let api = match &source.namespace {
                 Some(namespace) => Api::namespaced_with(client.clone(), namespace, &source.kind.resource()),
@@ -129,6 +131,7 @@ impl Mirror {
                 self.settle(kind);
                 _ = if is_part { self.objects.hidden.insert(kind) } else { self.objects.hidden.remove(&kind) };
                 self.absent.remove(&kind);
+                self.refusals.remove(&kind);
                 self.trouble = None;
             }
             Ok(Event::Apply(object)) => {
@@ -136,14 +139,16 @@ impl Mirror {
                 self.trouble = None;
             }
             Ok(Event::Delete(object)) => self.objects.put(kind, key(&object), None),
-            Err(error @ watcher::Error::InitialListFailed(_)) => {
-                match refusal(&error) {
-                    Some(403) => self.objects.hidden.insert(kind),
-                    Some(404) => self.absent.insert(kind),
-                    _ => return Err(error),
-                };
+            Err(watcher::Error::InitialListFailed(error)) if matches!(refusal(&error), Some(403 | 404)) => {
+                if refusal(&error) == Some(404) {
+                    self.absent.insert(kind);
+                } else {
+                    self.objects.hidden.insert(kind);
+                    self.refusals.insert(kind, describe(&error));
+                }
                 self.settle(kind);
             }
+            Err(error @ watcher::Error::InitialListFailed(_)) => return Err(error),
             // A watch that has expired lists again, and one that cannot start does not spoil the first lists of others.
             Err(watcher::Error::WatchError(_)) => {}
             Err(error) => self.trouble = Some(describe(&error)),

@@ -211,8 +211,10 @@ async fn enrol(manager: &Client, kubeconfig: String, arguments: &Arguments) -> R
 pub async fn run(cluster: &Cluster, arguments: &Arguments) -> Result<()> {
     let Arguments { name, fleet, .. } = arguments;
     let kubeconfig = arguments.worker_kubeconfig.clone().or(cluster.kubeconfig.clone());
-    let config =
-        Cluster { kubeconfig, context: arguments.worker_context.clone() }.config().await.context("the worker")?;
+    let config = Cluster { kubeconfig, context: arguments.worker_context.clone(), ..Cluster::default() }
+        .config()
+        .await
+        .context("the worker")?;
     let (manager, worker) = (Client::try_from(cluster.config().await?)?, Client::try_from(config.clone())?);
     let id = async |client: &Client, name: &str| {
         Api::<Namespace>::all(client.clone()).get_metadata(name).await.map(|it| it.uid())

@@ -22,6 +22,9 @@ pub struct Machine {
     /// Those that are true, by their type.
     pub conditions: BTreeMap<String, Said>,
     pub allocatable: BTreeMap<String, String>,
+    /// Versions, as the kubelet gives them.
+    pub kubelet: String,
+    pub runtime: String,
     pub inventory: Inventory,
 }
 
@@ -30,7 +33,10 @@ impl Machine {
         let inventory = node.annotations().get(INVENTORY_ANNOTATION).and_then(|it| serde_json::from_str(it).ok());
         let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
         let conditions = status.conditions.into_iter().flatten().filter(|it| it.status == "True");
+        let system = status.node_info.unwrap_or_default();
         Self {
+            kubelet: system.kubelet_version,
+            runtime: system.container_runtime_version,
             labels: node.metadata.labels.unwrap_or_default(),
             is_cordoned: spec.unschedulable == Some(true),
             taints: spec.taints.unwrap_or_default(),

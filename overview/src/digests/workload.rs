@@ -61,6 +61,8 @@ pub struct Workload {
     pub job: String,
     /// The UIDs of its job, or of its pods.
     pub owners: Vec<String>,
+    /// Such pods are made before it, and are deleted if it is evicted.
+    pub is_of_pods: bool,
     pub local_queue: String,
     /// While it holds quota there.
     pub cluster_queue: Option<String>,
@@ -123,6 +125,7 @@ impl Workload {
                 _ => format!("workload/{}", workload.name_any()),
             },
             owners: owners.cloned().collect(),
+            is_of_pods: workload.owner_references().iter().any(|it| it.kind == "Pod"),
             local_queue: spec.queue_name.clone(),
             cluster_queue: status.admission.as_ref().map(|it| it.cluster_queue.clone()),
             priority: spec.priority.unwrap_or(0),

@@ -93,6 +93,10 @@ impl Branch {
         }
     }
 
+    pub fn quota(&self, flavor: &str, resource: &str) -> Option<&Quota> {
+        self.quotas.iter().find(|it| it.flavor == flavor && it.resource == resource)
+    }
+
     /// The way down to a member, with both ends.
     pub fn path_to(&self, kind: Kind, name: &str) -> Option<Vec<&Self>> {
         let is_it = self.kind == kind && self.name == name;

@@ -63,6 +63,8 @@ impl Host {
         ["services", "logs"].iter().try_for_each(|folder| fs::create_dir(self.folder.join(folder)))?;
         let mut launch = Command::new(env::current_exe()?);
         launch.arg("launch").arg(&self.folder).env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
+        // Kubernetes' programs would spend much of their time collecting garbage.
+        launch.env("GOGC", "300");
         // Init shares the launcher's standard error until it is set up.
         let errors = launch.stdin(Stdio::null()).stdout(Stdio::null()).output()?.stderr;
         ensure!(errors.is_empty(), "starting {}: {}", self.name(), String::from_utf8_lossy(&errors).trim());

@@ -3,6 +3,7 @@
 
 mod adoption;
 mod alpha;
+mod command_line;
 mod controller;
 mod crashes;
 mod devices;

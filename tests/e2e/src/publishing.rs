@@ -86,6 +86,7 @@ fn nothing_is_offered_while_the_runtime_would_ignore_it() {
     );
     comes_to_say(|| stage.within("default").events(NODE_2), "set enable_cdi = true");
     becomes(|| ["gpu.nvidia.com", "dra.net"].map(|driver| stage.slices(NODE_2, driver).len()), [0, 0]);
+    comes_to_say(|| stage.asked("doctor"), "It is off on a3-ultra-2, so no device is offered there");
 }
 
 #[test]

@@ -89,7 +89,8 @@ fn a_worker_that_admits_on_quota_alone_does_not_keep_the_job(fleet: &Fleet) {
     }
     fleet.manager.apply(&[job("blind", 2, &[("placement", "none")])]);
     let pod = until(|| fleet.east.list("pods"), |it| it.len() == 1).remove(0);
-    let about = json!({ "kind": "Pod", "namespace": "default", "name": pod["metadata"]["name"] });
+    let [name, uid] = ["name", "uid"].map(|it| &pod["metadata"][it]);
+    let about = json!({ "kind": "Pod", "namespace": "default", "name": name, "uid": uid });
     fleet.east.apply(&[json!({
         "apiVersion": "v1", "kind": "Event", "metadata": { "name": "autoscaler" },
         "involvedObject": about, "reason": "FailedScaleUp", "message": "the zone has no GPUs",
@@ -110,6 +111,7 @@ fn a_job_too_large_for_every_worker_says_so_and_frees_its_quota(fleet: &Fleet) {
     fleet.manager.apply(&[job("large", 4, &[])]);
     comes_to_say(|| fleet.word("large"), "NoWorker: No worker could run it. east: its nodes are too few or too small");
     becomes(|| fleet.manager.workload("large")["status"]["admission"].is_null(), true);
+    comes_to_say(|| fleet.manager.asked("why job/large"), "No worker cluster could ever run it");
     comes_to_say(|| fleet.manager.condition("job/large", "Suspended"), "True");
     fleet.give("west", "on-demand");
     fleet.runs_in("large", "west");

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{Fleet, Step, job, with_gpus};
 use crate::rig::{
-    assert_refused, becomes, comes_to_say,
+    assert_refused, assert_says, becomes, comes_to_say,
     manifests::{Pod, crd},
     run, text,
 };
@@ -27,10 +27,15 @@ fn a_job_runs_where_it_prefers_and_its_status_comes_back(fleet: &Fleet) {
     assert_eq!(fleet.west.gpus_in(&fleet.west.await_job(long)).len(), 1);
     becomes(|| manager.get("job/near")["status"]["ready"].take(), 1);
     assert!(manager.list("pods").is_empty());
+    assert_says(&manager.asked("why job/near"), &["sent to worker east", "In worker east", "1 of 1 running, on t4-1"]);
+    manager.kubectl("create rolebinding watcher --clusterrole=view --user=watcher");
+    assert_says(&manager.asked("why job/near --as watcher"), &["It runs in worker east", "could not be looked into"]);
+    let free = || Vec::from_iter(manager.asked("fleet").split_whitespace()).join(" ");
+    comes_to_say(free, "east europe connected 1 3.00 on-demand 4 3 3.00");
 
     // It is passed on that one is stopped, and it goes on where it is let.
     let workload = format!("workload/{}", text(&manager.workload("near")["metadata"]["name"]));
-    manager.patch(&workload, &json!({ "spec": { "active": false } })).unwrap();
+    assert_eq!(manager.asked("stop job/near"), "job/near stopped: its pods are ending");
     becomes(|| manager.get(&workload)["status"]["admission"].is_null(), true);
     assert!(fleet.east.list("pods,jobs").is_empty());
     manager.patch(&workload, &json!({ "spec": { "active": true } })).unwrap();

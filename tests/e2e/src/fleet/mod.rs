@@ -10,7 +10,7 @@ use std::{env, panic::catch_unwind, thread};
 use serde_json::{Value, json};
 
 use crate::rig::{
-    Cluster, Own, becomes, comes_to_say,
+    Cluster, Own, becomes, comes_to_say, each,
     manifests::{Pod, template},
     run, text, turn,
 };
@@ -69,9 +69,8 @@ impl Fleet {
     }
 
     fn join(&self, name: &str, flags: &str) {
-        let berth = env::current_exe().unwrap().parent().unwrap().with_file_name("berth");
-        let mut command = self.manager.program(berth.to_str().unwrap());
-        command.args(["fleet", "join", name, "--worker-kubeconfig", &self.worker(name).kubeconfig]);
+        let mut command = self.manager.berth(&format!("fleet join {name} --worker-kubeconfig"));
+        command.arg(&self.worker(name).kubeconfig);
         run(command.args(flags.split_whitespace()), "").unwrap();
     }
 
@@ -79,8 +78,12 @@ impl Fleet {
     fn give(&self, name: &str, flavor: &str) {
         let worker = self.worker(name);
         worker.kubectl(&format!("label --overwrite node/{NODE} {POOL}={flavor}"));
-        let query = format!("get capacity/berth -o jsonpath={{.status.flavors[?(@.name=='{flavor}')].nodes[*].count}}");
-        becomes(|| worker.kubectl(&query), "1");
+        let nodes = || {
+            let report = worker.get("capacity/berth");
+            let flavors = each(&report["status"]["flavors"]).filter(|it| it["name"] == flavor);
+            Vec::from_iter(flavors.flat_map(|it| each(&it["nodes"])).map(|it| it["count"].clone()))
+        };
+        becomes(nodes, [1]);
     }
 
     /// What a job's owner is told.

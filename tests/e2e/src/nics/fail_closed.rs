@@ -105,6 +105,7 @@ fn with_nri_off_the_pods_event_says_how_to_switch_it_on() {
         || stage.events("pod"),
         r#"For containerd, set disable = false under [plugins."io.containerd.nri.v1.nri"]"#,
     );
+    comes_to_say(|| stage.asked("doctor"), "It is off on a3-ultra-2, so pods that claim NICs cannot start there");
     stage.on_node(NODE_2, on);
     stage.urge("pod");
     comes_to_say(|| stage.kubectl("logs pod"), "8 addresses, 16 rules");

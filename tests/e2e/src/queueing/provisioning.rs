@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{GPU, job_of, load, workload_of};
 use crate::rig::{
-    NODE_2, Stage, becomes, comes_to_say, each,
+    NODE_2, Stage, becomes, comes_to_say,
     manifests::{Pod, crd, kueue, queues},
     text, until,
 };
@@ -106,14 +106,12 @@ fn a_pool_scales_from_zero_after_a_stock_out_and_each_class_of_request_is_follow
     autoscaler.answer(&submit(class, "checked", 1), "Failed", "True", "no room");
     autoscaler.answer(&autoscaler.next(class, 1), "Failed", "True", "still no room");
     is_given_up("checked", "still no room");
+    comes_to_say(|| stage.asked("why job/checked"), "still no room");
 
     let request = submit("queued-provisioning.gke.io", "queued", 1);
     assert_eq!(request["spec"]["parameters"]["maxRunDurationSeconds"], "600");
     autoscaler.answer(&request, "Provisioned", "False", "expected at noon");
-    comes_to_say(
-        || each(&stage.workload("queued")["status"]["admissionChecks"]).map(Value::to_string).collect(),
-        "at noon",
-    );
+    comes_to_say(|| stage.asked("why job/queued"), "at noon");
     autoscaler.answer(&request, "Provisioned", "True", "");
     stage.await_job("queued");
     autoscaler.answer(&request, "CapacityRevoked", "True", "its time is up");

@@ -35,7 +35,21 @@ impl Cluster {
     pub fn program(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         command.env("PATH", &self.path).env("KUBECONFIG", &self.kubeconfig).current_dir(repository(""));
+        // kubectl and helm start a third faster if they collect less garbage.
+        command.env("GOGC", "1000");
         command
+    }
+
+    /// The arguments are split at spaces.
+    pub fn berth(&self, arguments: &str) -> Command {
+        let mut command = self.program(super::built("berth").to_str().unwrap());
+        command.args(["--namespace", &self.namespace]).args(arguments.split_whitespace());
+        command
+    }
+
+    /// What `berth` prints, or else how it failed.
+    pub fn asked(&self, arguments: &str) -> String {
+        run(&mut self.berth(arguments), "").unwrap_or_else(|error| error.to_string())
     }
 
     /// The arguments are split at spaces.
@@ -57,6 +71,9 @@ impl Cluster {
     /// Null if there is no such object.
     #[track_caller]
     pub fn get(&self, what: &str) -> Value {
+        if let Some(value) = super::reader::get(&self.kubeconfig, &self.namespace, what) {
+            return value;
+        }
         serde_json::from_str(&self.kubectl(&format!("get {what} -o json --ignore-not-found"))).unwrap_or_default()
     }
 

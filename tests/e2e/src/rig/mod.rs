@@ -5,6 +5,7 @@ mod cluster;
 pub mod manifests;
 mod network;
 mod node;
+mod reader;
 mod stage;
 
 use std::{
@@ -86,12 +87,13 @@ impl Drop for Background {
 pub fn until<T: Debug>(look: impl Fn() -> T, accept: impl Fn(&T) -> bool) -> T {
     let deadline = Instant::now() + Duration::from_secs(PATIENCE.load(Ordering::Relaxed));
     loop {
-        let seen = look();
+        let (start, seen) = (Instant::now(), look());
         if accept(&seen) {
             return seen;
         }
         assert!(Instant::now() < deadline, "gave up waiting; last seen: {seen:#?}");
-        sleep(Duration::from_millis(300));
+        // A look that is dear is taken less often, so that what is waited for has the machine.
+        sleep((3 * start.elapsed()).clamp(Duration::from_millis(100), Duration::from_millis(600)));
     }
 }
 
@@ -109,6 +111,13 @@ pub fn comes_to_say(look: impl Fn() -> String, words: &str) {
 pub fn assert_refused(result: Result<String>, words: &str) {
     let error = result.unwrap_err().to_string();
     assert!(error.contains(words), "{error}");
+}
+
+/// Spaces in a row count as one.
+#[track_caller]
+pub fn assert_says(text: &str, all: &[&str]) {
+    let plain = Vec::from_iter(text.split(' ').filter(|it| !it.is_empty())).join(" ");
+    all.iter().for_each(|words| assert!(plain.contains(words), "{words:?} is not in:\n{text}"));
 }
 
 /// The elements of a JSON list, of which an absent one has none.

@@ -78,6 +78,7 @@ fn a_fragmented_cluster_is_first_reported_and_then_consolidated_within_a_budget(
         (&NODES[0].into(), &2.into(), &8.into())
     );
     assert_eq!((&pass(cluster)["steps"], all(), taints(cluster)), (&plan["steps"], before.0, Default::default()));
+    comes_to_say(|| cluster.asked("savings"), "Moving 2 pods would free 1 node with 8 GPUs");
 
     turn_on(cluster);
     until(|| running(cluster, "pair", 2).1, |it| !it.contains(&NODES[0].into()));

@@ -6,7 +6,7 @@ use super::{annotated, metric, report};
 use crate::{
     placement::{NODES, Step, running, with_gpus},
     rig::{
-        Cluster, becomes, comes_to_say, each,
+        Cluster, assert_says, becomes, comes_to_say, each,
         manifests::{Pod, share, template},
         text,
     },
@@ -38,6 +38,8 @@ fn a_smaller_part_is_recommended_and_remembered_and_an_idle_gpu_is_named(cluster
     comes_to_say(|| cluster.events(&text(&cluster.workload("busy")["metadata"]["name"])), "1g.35gb or a share of 22Gi");
     let idle = || Vec::from_iter(each(&report(cluster)["idle"]).map(|it| [text(&it["job"]), text(&it["queue"])]));
     becomes(idle, [["Job/lazy", "lq"]]);
+    assert_says(&cluster.asked("savings"), &["Job/busy", "1g.35gb", "Job/lazy"]);
+    assert_says(&cluster.asked("top"), &["busy-", "10%", "19.5Gi/140.4Gi"]);
     for (series, value) in [
         ("berth_idle_gpus", 1.0),
         (r#"berth_flavor_allocated_gpus{flavor="any""#, 2.0),

@@ -1,0 +1,130 @@
+//! `berth`, the command line. It reads and writes only through the API server, as its caller.
+
+mod cluster;
+mod doctor;
+mod fleet;
+mod init;
+mod line;
+mod output;
+mod page;
+mod show;
+mod simulate;
+mod stop;
+mod target;
+#[cfg(test)]
+mod testing;
+mod why;
+mod words;
+
+use std::{
+    io::{ErrorKind, Write},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use cluster::Cluster;
+
+const EXIT_CODES: &str = "\
+Exit codes:
+  0  Done
+  1  It could not be done
+  2  The command line is wrong
+  3  The job waits (why --exit-code)
+  4  Someone must act (why --exit-code, doctor)";
+
+/// Works with Berth, the accelerator stack for Kubernetes.
+#[derive(Parser)]
+#[command(name = "berth", version, after_help = EXIT_CODES)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    cluster: Cluster,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Says why a job or a pod waits, and what would change that.
+    Why(why::Arguments),
+    /// Lists the jobs that run and wait.
+    #[command(alias = "job")]
+    Jobs(show::jobs::Arguments),
+    /// Draws the cohorts and queues, with their use, borrowing and waiting work.
+    #[command(alias = "queue")]
+    Queues(show::queues::Arguments),
+    /// Takes a job off its GPUs and out of the line, or has a queue admit no more.
+    Stop(stop::Stop),
+    /// Undoes stop.
+    Resume(stop::Targets),
+    /// Lists every accelerator with its layout, health, holders and load.
+    #[command(alias = "node")]
+    Nodes(show::nodes::Arguments),
+    /// Ranks the pods that hold accelerators by how busy they keep them.
+    Top(show::top::Arguments),
+    /// Draws a node's GPUs, switches, NICs and rails.
+    Topology(show::topology::Arguments),
+    /// Shows jobs that need less of a GPU, idle GPUs, and what consolidation would move.
+    Savings(show::savings::Arguments),
+    /// Lists the clusters that this one sends jobs to, with their capacity and prices.
+    Fleet(fleet::Arguments),
+    /// Prints flavors and queues that fit the cluster's nodes.
+    Init(init::Arguments),
+    /// Checks the cluster and Berth's part in it, and gives the fix for each finding.
+    Doctor(doctor::Arguments),
+    /// Runs the controller's planner on a trace, with no cluster.
+    #[command(subcommand)]
+    Simulate(simulate::Command),
+    /// Prints the script that completes commands in a shell.
+    #[command(after_help = "Example:\n  source <(berth completion bash)")]
+    Completion { shell: clap_complete::Shell },
+}
+
+/// How a command that has done its work ends.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+enum Outcome {
+    Fine = 0,
+    Waits = 3,
+    NeedsAction = 4,
+}
+
+async fn run(command: Command, cluster: &Cluster) -> Result<Outcome> {
+    match command {
+        Command::Why(it) => return why::run(cluster, &it).await,
+        Command::Doctor(it) => return doctor::run(cluster, &it).await,
+        Command::Jobs(it) => show::jobs::run(cluster, &it).await?,
+        Command::Queues(it) => show::queues::run(cluster, &it).await?,
+        Command::Stop(it) => stop::stop(cluster, &it).await?,
+        Command::Resume(it) => stop::resume(cluster, &it).await?,
+        Command::Nodes(it) => show::nodes::run(cluster, &it).await?,
+        Command::Top(it) => show::top::run(cluster, &it).await?,
+        Command::Topology(it) => show::topology::run(cluster, &it).await?,
+        Command::Savings(it) => show::savings::run(cluster, &it).await?,
+        Command::Fleet(it) => fleet::run(cluster, &it).await?,
+        Command::Init(it) => init::run(cluster, &it).await?,
+        Command::Simulate(it) => simulate::run(it)?,
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "berth", &mut script);
+            std::io::stdout().write_all(&script)?;
+        }
+    }
+    Ok(Outcome::Fine)
+}
+
+/// `name` is how it was called.
+#[tokio::main(flavor = "current_thread")]
+pub async fn start(name: &'static str) -> ExitCode {
+    let matches = Arguments::command().bin_name(name).get_matches();
+    let Arguments { command, cluster } = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    match run(command, &cluster).await {
+        Ok(outcome) => ExitCode::from(outcome as u8),
+        Err(error) if error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) => {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("berth: {}", page::tame(&cluster::describe(&error)));
+            ExitCode::FAILURE
+        }
+    }
+}

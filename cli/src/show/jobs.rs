@@ -1,0 +1,123 @@
+//! `berth jobs`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use berth_overview::{JOBS, Job, Kind, Mirror, Source, State};
+use clap::Args;
+use futures::{StreamExt, stream};
+use serde::Serialize;
+
+use crate::{
+    cluster::{Cluster, Session},
+    line,
+    output::{Output, View},
+    page::{Page, Text, Tone, row},
+    why,
+};
+
+/// Those further back in a LocalQueue are shown with no place.
+const MOST_PLACES: usize = 1000;
+
+#[derive(Args)]
+pub struct Arguments {
+    #[arg(short = 'A', long, help = "In every namespace that you may see")]
+    all_namespaces: bool,
+    /// Only those of this LocalQueue or ClusterQueue.
+    #[arg(short, long)]
+    queue: Option<String>,
+    /// Also those that have ended.
+    #[arg(short, long)]
+    all: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+pub struct Jobs {
+    pub items: Vec<Job>,
+    #[serde(skip)]
+    pub namespace: Option<String>,
+}
+
+pub async fn run(cluster: &Cluster, arguments: &Arguments) -> Result<()> {
+    let session = cluster.connect().await?;
+    let namespace = (!arguments.all_namespaces).then_some(&*session.namespace);
+    let mirror = session.mirror(JOBS.map(|it| Source::from(it).within(namespace)), &[Kind::Workload]).await?;
+    let is_in = |job: &Job, queue: &String| job.local_queue == *queue || job.cluster_queue.as_ref() == Some(queue);
+    let view = async |mirror: &Mirror| {
+        let mut items = berth_overview::jobs(&mirror.objects);
+        items.retain(|it| {
+            (arguments.all || !it.state.has_ended()) && arguments.queue.iter().all(|queue| is_in(it, queue))
+        });
+        place(&session, &mut items).await;
+        Ok(Jobs { items, namespace: namespace.map(Into::into) })
+    };
+    arguments.output.follow(mirror, view).await
+}
+
+async fn place(session: &Session, jobs: &mut [Job]) {
+    let waits = |it: &Job| it.state == State::Waiting;
+    let queues = BTreeSet::from_iter(
+        jobs.iter().filter(|it| waits(it)).map(|it| (it.namespace.clone(), it.local_queue.clone())),
+    );
+    let lines = stream::iter(queues).map(async |(namespace, queue)| {
+        let line = line::of(&session.client, &namespace, &queue, MOST_PLACES).await;
+        stream::iter(line.into_iter().map(move |(name, place)| ((namespace.clone(), name), place)))
+    });
+    let places: BTreeMap<_, _> = lines.buffer_unordered(16).flatten().collect().await;
+    for job in jobs.iter_mut().filter(|it| waits(it)) {
+        job.position = places.get(&(job.namespace.clone(), job.workload.clone())).copied();
+    }
+    jobs.sort_by_cached_key(|it| (it.state, it.cluster_queue.clone(), it.position.unwrap_or(usize::MAX)));
+}
+
+impl View for Jobs {
+    fn draw(&self, page: &mut Page) {
+        let rows = Vec::from_iter(self.items.iter().map(|it| {
+            let why = it.why.as_ref().filter(|_| !it.state.has_ended());
+            row![
+                if self.namespace.is_none() { &it.namespace } else { "" },
+                &it.name,
+                &it.local_queue,
+                Text::or_dash(it.cluster_queue.as_ref()),
+                Tone::from(it.state).of(format!("{:?}", it.state)),
+                it.position.map(|it| it.to_string()).unwrap_or_default(),
+                it.pods,
+                Text::or_dash((!it.requests.is_empty()).then(|| it.accelerators.show(""))),
+                it.priority,
+                Vec::from_iter(it.flavors.iter().map(|it| &**it)).join(","),
+                it.cluster.as_deref().unwrap_or_default(),
+                page.age(it.since),
+                &it.workload,
+                why.map(|why| if page.is_wide { why.message.clone() } else { why::briefly(why) }).unwrap_or_default(),
+            ]
+        }));
+        let header = [
+            "?NAMESPACE",
+            "NAME",
+            "QUEUE",
+            "+CLUSTERQUEUE",
+            "STATE",
+            "?PLACE",
+            "PODS",
+            "GPUS",
+            "+PRIORITY",
+            "+FLAVORS",
+            "?CLUSTER",
+            "FOR",
+            "+WORKLOAD",
+            "?WHY",
+        ];
+        page.table(&header, rows);
+    }
+
+    fn if_empty(&self) -> Option<String> {
+        self.items.is_empty().then(|| match &self.namespace {
+            Some(it) => format!(
+                "No job runs or waits in namespace {it}; -A looks in all, and --all adds those that have ended."
+            ),
+            None => "No job runs or waits.".into(),
+        })
+    }
+}

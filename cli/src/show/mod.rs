@@ -1,0 +1,18 @@
+//! The commands that only show. Each makes a view of a mirror, and draws it.
+
+pub mod jobs;
+pub mod nodes;
+pub mod queues;
+pub mod savings;
+#[cfg(test)]
+mod tests;
+pub mod top;
+pub mod topology;
+pub mod workers;
+
+use berth_overview::Holder;
+
+/// Its job if that is known, and otherwise the pod.
+fn owner(holder: &Holder) -> String {
+    format!("{} {}", holder.namespace, holder.job.clone().unwrap_or_else(|| format!("pod/{}", holder.pod)))
+}

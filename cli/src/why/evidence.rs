@@ -1,0 +1,149 @@
+//! All that bears on one job, as far as the caller may see it.
+
+use std::{cmp::Reverse, collections::BTreeSet};
+
+use anyhow::{Result, bail};
+use berth_api::names::QUEUE_NAME_LABEL;
+use berth_overview::{Branch, Kind, Mirror, Node, Objects, Pod, QUEUES, Source, State, Workload};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Event;
+use kube::{Api, ResourceExt, api::ListParams};
+
+use crate::{cluster::Session, line, target::Target};
+
+/// The most that the visibility API gives at once.
+const MOST_PLACES: usize = 100_000;
+const MOST_EVENTS: u32 = 5000;
+
+pub struct Evidence {
+    pub subject: Subject,
+    /// The names of its Workloads, with the one that is worst off first.
+    pub workloads: Vec<String>,
+    /// Of other namespaces' Workloads, it has those that hold quota.
+    pub objects: Objects,
+    /// The names of its pods, which are among the objects.
+    pub pods: BTreeSet<String>,
+    pub nodes: Vec<Node>,
+    pub queues: Vec<Branch>,
+    /// The Workloads of its LocalQueue that wait, with their places in the ClusterQueue.
+    pub line: Vec<(String, usize)>,
+    /// Those about it, its Workload and its pods, the latest first.
+    pub warnings: Vec<Event>,
+    pub now: Timestamp,
+}
+
+/// What was asked about.
+pub struct Subject {
+    pub target: Target,
+    pub namespace: String,
+    pub created: Timestamp,
+    /// By its label.
+    pub queue: Option<String>,
+    pub is_suspended: bool,
+}
+
+impl Evidence {
+    /// `near` has the Workloads and pods of the namespace.
+    pub async fn gather(session: &Session, target: &Target, near: &Mirror) -> Result<Self> {
+        let found = session.find(target).await?;
+        if found.object.namespace().is_none() || found.is(Kind::LocalQueue) {
+            bail!("{} is no job or pod; try `berth queues` or `berth nodes`", found.target());
+        }
+        if let Some(refusal) = near.refusals.get(&Kind::Workload) {
+            bail!("{refusal}; an administrator can grant that");
+        }
+        let (workloads, own_pods) =
+            tokio::try_join!(session.workloads_of(&found, &near.objects), session.pods_of(&found))?;
+        let sources = QUEUES.into_iter().chain([Kind::ResourceFlavor, Kind::Node, Kind::ResourceClaim, Kind::GpuUsage]);
+        let holders = Source::from(Kind::Workload).selecting("", "status.admission.clusterQueue!=");
+        let mut objects = session.mirror(sources.map(Source::from).chain([holders]), &[]).await?.objects;
+        objects.workloads.extend(near.objects.workloads.clone());
+        objects.pods.clone_from(&near.objects.pods);
+        let pods = BTreeSet::from_iter(own_pods.iter().map(ResourceExt::name_any));
+        for pod in own_pods {
+            objects.put(Kind::Pod, (session.namespace.clone(), pod.name_any()), Some(serde_json::to_value(pod)?));
+        }
+        let subject = Subject {
+            target: found.target(),
+            namespace: session.namespace.clone(),
+            created: found.object.creation_timestamp().map(|it| it.0).unwrap_or_default(),
+            queue: found.object.labels().get(QUEUE_NAME_LABEL).cloned(),
+            is_suspended: found.object.data["spec"]["suspend"] == true,
+        };
+        let mut evidence = Self::of(subject, workloads, pods, objects, Timestamp::now());
+
+        if let Some(workload) = evidence.workload().filter(|it| it.state == State::Waiting) {
+            evidence.line = line::of(&session.client, &session.namespace, &workload.local_queue, MOST_PLACES).await;
+        }
+        let uids = evidence.pods().map(|it| it.1.uid.clone()).chain(evidence.workload().map(|it| it.uid.clone()));
+        let uids = BTreeSet::from_iter(uids.chain(found.object.uid()));
+        let events = Api::<Event>::namespaced(session.client.clone(), &session.namespace);
+        let events =
+            events.list(&ListParams::default().fields("type=Warning").limit(MOST_EVENTS)).await.into_iter().flatten();
+        evidence.warnings = events.filter(|it| it.involved_object.uid.iter().any(|it| uids.contains(it))).collect();
+        evidence.warnings.sort_by_key(|it| Reverse(last_seen(it)));
+        Ok(evidence)
+    }
+
+    /// With no line and no warnings. `pods` are those that the subject selects, or is.
+    pub fn of(
+        subject: Subject,
+        mut workloads: Vec<String>,
+        mut pods: BTreeSet<String>,
+        objects: Objects,
+        now: Timestamp,
+    ) -> Self {
+        let state =
+            |name: &String| objects.workloads.get(&(subject.namespace.clone(), name.clone())).map(|it| it.state);
+        workloads.sort_by_key(|it| Reverse(state(it).filter(|it| !it.has_ended())));
+        if let Some(name) = workloads.first().filter(|_| subject.target.kind != "pod") {
+            let is_own = |it: &Pod| it.workload.as_ref() == Some(name);
+            pods = objects
+                .pods
+                .iter()
+                .filter(|it| it.0.0 == subject.namespace && is_own(it.1))
+                .map(|it| it.0.1.clone())
+                .collect();
+        }
+        let (nodes, queues) = (berth_overview::nodes(&objects), berth_overview::queues(&objects));
+        Self { subject, workloads, objects, pods, nodes, queues, line: Vec::new(), warnings: Vec::new(), now }
+    }
+
+    pub fn key(&self, name: &str) -> berth_overview::Key {
+        (self.subject.namespace.clone(), name.into())
+    }
+
+    pub fn workload(&self) -> Option<&Workload> {
+        self.objects.workloads.get(&self.key(self.workloads.first()?)).map(|it| &**it)
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = (&String, &Pod)> {
+        self.pods.iter().filter_map(|name| Some((name, &**self.objects.pods.get(&self.key(name))?)))
+    }
+
+    pub fn cluster_queue(&self) -> Option<&String> {
+        let workload = self.workload()?;
+        let local = self.objects.local_queues.get(&self.key(&workload.local_queue));
+        workload.cluster_queue.as_ref().or(local.map(|it| &it.spec.cluster_queue))
+    }
+
+    /// From its root cohort down to its ClusterQueue. Empty if that is hidden.
+    pub fn path(&self) -> Vec<&Branch> {
+        let path = |name: &String| self.queues.iter().find_map(|it| it.path_to(Kind::ClusterQueue, name));
+        self.cluster_queue().and_then(path).unwrap_or_default()
+    }
+
+    pub fn hides(&self, kind: Kind) -> bool {
+        self.objects.hidden.contains(&kind)
+    }
+
+    /// A command line about something in its namespace.
+    pub fn command(&self, start: &str) -> String {
+        format!("{start} -n {}", self.subject.namespace)
+    }
+}
+
+pub fn last_seen(event: &Event) -> Timestamp {
+    let latest = event.series.as_ref().and_then(|it| it.last_observed_time.as_ref()).or(event.event_time.as_ref());
+    latest.map(|it| it.0).or(event.last_timestamp.as_ref().map(|it| it.0)).unwrap_or_default()
+}

@@ -1,0 +1,124 @@
+//! Room on the nodes: what is free and where, and what is out of use.
+
+use std::cmp::Reverse;
+
+use berth_overview::{Amount, Kind, Node, State, Workload, named};
+
+use super::{Evidence, Explanation, message::Clause};
+use crate::words::{self, count};
+
+const MOST_FAULTS: usize = 5;
+
+pub fn explain(evidence: &Evidence, workload: &Workload, clauses: &[Clause<'_>], it: &mut Explanation) {
+    for clause in clauses {
+        let Clause::NoRoom { flavor, lack } = *clause else { continue };
+        let (nodes, needed) = (nodes_of(evidence, flavor), workload.accelerators());
+        let is_lasting = lack.starts_with("can never");
+        if is_lasting && it.state == State::Stuck {
+            let largest = nodes.iter().map(|it| it.accelerators.len()).max().filter(|it| *it > 0);
+            let all: usize = nodes.iter().map(|it| it.accelerators.len()).sum();
+            it.note(
+                "Nodes",
+                largest.map(|most| {
+                    format!(
+                        "{}{}, with {all} accelerators in all and at most {most} on one",
+                        lead(flavor),
+                        count(nodes.len(), "node")
+                    )
+                }),
+            );
+            it.suggest(match lack {
+                _ if lack.contains("on one node") => "Ask for less in each pod, and have more pods.",
+                _ if lack.contains(" within one ") => {
+                    "Have fewer pods, or require a wider topology level, or only prefer this one."
+                }
+                _ if lack.contains("its labels") => {
+                    "Correct the flavor's nodeLabels, or its pods' node selector and tolerations."
+                }
+                _ => "Have fewer pods.",
+            });
+            it.suggest("An administrator can add nodes that hold it, or let an autoscaler: annotate the flavor berth.dev/capacity=elastic");
+        } else if !is_lasting {
+            it.suggest("Wait for running jobs to end.");
+            let free = survey(evidence, flavor, &nodes, it);
+            let is_scattered = needed.0 > 0 && Amount(free as u128 * 1000) >= needed && lack.contains("; the most is");
+            if is_scattered && !lack.contains("that has the rest") && it.reason == berth_api::kueue::conditions::NO_ROOM
+            {
+                it.summary = format!(
+                    "It has the quota, and {free} accelerators are free, but they are not together as it needs them."
+                );
+                it.suggest(if lack.contains(" within one ") {
+                    "Require a wider topology level, or only prefer this one."
+                } else {
+                    "Ask for less in each pod, and have more pods."
+                });
+                it.suggest("Consolidation can gather the free ones, by moving jobs that allow it: berth savings");
+            }
+        }
+    }
+}
+
+fn lead(flavor: Option<&str>) -> String {
+    flavor.map(|it| format!("{it}: ")).unwrap_or_default()
+}
+
+/// Those with accelerators, or that should have some. A flavor that is hidden has none.
+pub fn nodes_of<'a>(evidence: &'a Evidence, flavor: Option<&str>) -> Vec<&'a Node> {
+    let objects = &evidence.objects;
+    let is_in = |node: &Node, flavor| {
+        let both = named(&objects.flavors, flavor).zip(named(&objects.nodes, &node.name));
+        both.is_some_and(|(flavor, node)| {
+            flavor.spec.node_labels.iter().all(|(key, it)| node.labels.get(key) == Some(it))
+        })
+    };
+    let matters = |node: &&Node| {
+        !(node.accelerators.is_empty() && node.troubles.is_empty()) && flavor.is_none_or(|it| is_in(node, it))
+    };
+    evidence.nodes.iter().filter(matters).collect()
+}
+
+/// Returns how many whole accelerators are free, as far as that is known.
+pub fn survey(evidence: &Evidence, flavor: Option<&str>, nodes: &[&Node], it: &mut Explanation) -> usize {
+    let is_known = !evidence.hides(Kind::Node) && !evidence.hides(Kind::ResourceClaim);
+    let mut free = Vec::from_iter(
+        nodes.iter().filter(|it| is_known && it.takes_pods() && it.free() > 0).map(|it| (it.free(), &it.name)),
+    );
+    free.sort_by_key(|it| Reverse(it.0));
+    let (total, all) = (free.iter().map(|it| it.0).sum(), nodes.iter().map(|it| it.accelerators.len()).sum::<usize>());
+    if !is_known {
+        it.note("Nodes", ["You may not see what is free on them".into()]);
+    } else if all > 0 {
+        let places = if free.is_empty() {
+            String::new()
+        } else {
+            format!(": {}", words::some(free.iter().map(|it| format!("{} on {}", it.0, it.1))))
+        };
+        it.note("Nodes", [format!("{}{total} of {all} accelerators are free{places}", lead(flavor))]);
+    }
+
+    let mut lost = Vec::new();
+    for node in nodes {
+        let (name, cards) = (&node.name, count(node.accelerators.len(), "accelerator"));
+        let faults =
+            node.accelerators.iter().filter(|it| !it.healthy).filter_map(|it| it.fault.as_ref()).chain(&node.troubles);
+        lost.extend(faults.map(|fault| {
+            (format!("{name}: {fault}"), format!("An administrator can mend {name}: berth nodes {name}"))
+        }));
+        if node.cordoned {
+            lost.push((
+                format!("{name} is cordoned, with {cards}"),
+                format!("If its maintenance is over: kubectl uncordon {name}"),
+            ));
+        } else if !node.ready {
+            lost.push((
+                format!("{name} is not ready, with {cards}"),
+                format!("See why it is not ready: kubectl describe node {name}"),
+            ));
+        }
+    }
+    let more =
+        lost.len().checked_sub(MOST_FAULTS).filter(|it| *it > 0).map(|it| format!("and {it} more: berth doctor"));
+    it.note("Out of use", lost.iter().take(MOST_FAULTS).map(|it| it.0.clone()).chain(more));
+    lost.into_iter().take(2).for_each(|(_, remedy)| it.suggest(remedy));
+    total
+}

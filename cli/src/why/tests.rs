@@ -1,0 +1,103 @@
+use berth_overview::{Kind, Objects, State};
+use insta::assert_snapshot;
+use serde_json::{Value, json};
+
+use super::{Evidence, Explanation, evidence::Subject, story::tell};
+use crate::{output::drawn, target::Target, testing::*};
+
+const SHORT: &str = "insufficient unused quota for nvidia.com/gpu in flavor h200, 2 more needed";
+
+fn evidence(job: &str, objects: Objects) -> Evidence {
+    let (namespace, name) = job.split_once('/').unwrap();
+    let target = Target { kind: "job".into(), name: name.into() };
+    let subject = Subject { target, namespace: namespace.into(), created: ago(300), queue: None, is_suspended: true };
+    let workloads = objects.workloads.keys().map(|it| it.1.clone()).filter(|it| *it == format!("job-{name}")).collect();
+    Evidence::of(subject, workloads, [].into(), objects, now())
+}
+
+fn train(gpus: u32, reason: &str, why: &str) -> Value {
+    waiting("speech/train", gpus, reason, &format!("couldn't assign flavors to pod set main: {why}"))
+}
+
+fn told(more: impl IntoIterator<Item = Value>) -> Explanation {
+    tell(&evidence("speech/train", cluster(more)))
+}
+
+#[test]
+fn quota_is_explained_with_its_holders_and_the_place_in_line() {
+    let early = waiting("speech/early", 8, "WaitingForQuota", "");
+    let mut evidence = evidence("speech/train", cluster([train(8, "WaitingForQuota", SHORT), early]));
+    evidence.line = vec![("job-early".into(), 1), ("job-train".into(), 3)];
+    assert_snapshot!(drawn(&tell(&evidence), false));
+}
+
+#[test]
+fn holders_in_its_own_queue_give_a_time_and_a_priority() {
+    let ([mut queue, _], [mut holder, ..]) = (team("speech", 4, 1, 1), running("speech/sweep", "h200-2", &["a"; 4]));
+    queue["spec"]["preemption"] = json!({ "withinClusterQueue": "LowerPriority" });
+    (holder["spec"]["priority"], holder["spec"]["maximumExecutionTimeSeconds"]) = (json!(50), json!(1800));
+    assert_snapshot!(drawn(&told([queue, holder, train(4, "WaitingForQuota", SHORT)]), false));
+}
+
+#[test]
+fn what_is_hidden_is_said_to_be_and_not_guessed_at() {
+    let why = format!("{SHORT}, in flavor other it needs 8 free GPUs on one node; the most is 4, on h200-2");
+    let objects = cluster([train(8, "WaitingForQuota", &why)]).narrowed(|_, namespace| namespace == "speech");
+    assert!(objects.hidden.contains(&Kind::Node));
+    assert_snapshot!(drawn(&tell(&evidence("speech/train", objects)), false));
+}
+
+#[test]
+fn fragmentation_is_told_from_a_full_cluster_and_a_failed_gpu_is_named() {
+    let lack = |gpus| {
+        train(
+            gpus,
+            "TopologyPlacementFailed",
+            &format!("in flavor h200 it needs {gpus} free GPUs on one node; the most is 3, on h200-2"),
+        )
+    };
+    assert_snapshot!(drawn(&told([lack(4), ailing("h200-2")]), false));
+    assert_eq!(told([lack(6), ailing("h200-2")]).summary, "It has the quota, but the nodes have no room for it now.");
+}
+
+#[test]
+fn a_job_that_can_never_run_is_stuck() {
+    let large = train(
+        9,
+        "ExceedsNodeCapacity",
+        "in flavor h200 it can never fit these nodes: it needs 9 GPUs on one node; the most is 8, on h200-1",
+    );
+    let over = "insufficient quota for nvidia.com/gpu in flavor h200, previously considered podsets requests (0) + \
+                current podset request (16) > maximum capacity (12)";
+    let both = [told([large]), told([train(16, "ExceedsMaxQuota", over)])];
+    assert_snapshot!(both.map(|it| drawn(&it, false)).join("\n\n"));
+}
+
+#[test]
+fn a_misspelt_queue_gets_the_likely_name() {
+    let remedy = |queue: &str| {
+        let mut workload = waiting("speech/train", 1, "Misconfigured", "this namespace has no LocalQueue");
+        workload["spec"]["queueName"] = json!(queue);
+        told([workload, object("LocalQueue", "speech/batch", json!({}))]).remedies.concat()
+    };
+    let label = "kubectl label --overwrite job/train kueue.x-k8s.io/queue-name";
+    assert_eq!(remedy("mian"), format!("Did you mean main? {label}=main -n speech"));
+    assert_eq!(
+        remedy("speech"),
+        format!("That is a ClusterQueue's name. Its LocalQueue here is main: {label}=main -n speech")
+    );
+    assert_eq!(remedy("inference"), format!("Name a queue: {label}=QUEUE -n speech"));
+    assert_eq!(
+        (told([]).state, told([]).remedies),
+        (State::Stuck, vec![format!("Name a queue: {label}=main -n speech")])
+    );
+}
+
+#[test]
+fn an_admitted_job_is_explained_by_its_pods() {
+    let [workload, mut pod, claim] = running("speech/train", "h200-2", &["gpu-7"]);
+    assert_eq!(told([workload.clone(), pod.clone()]).state, State::Running);
+    let state = json!({ "waiting": { "reason": "ImagePullBackOff", "message": "Back-off pulling image \"trainr\"" } });
+    pod["status"] = json!({ "phase": "Pending", "containerStatuses": [{ "name": "main", "state": state }] });
+    assert_snapshot!(drawn(&told([workload, pod, claim, ailing("h200-2")]), false));
+}
