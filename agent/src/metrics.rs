@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::Result;
 use axum::{Router, http::header::CONTENT_TYPE, routing::get};
+use berth_api::metrics::{self, Kind};
 use berth_driver::gpu::{Gpu, Load};
 use berth_layout::Part;
 use futures::future::join_all;
@@ -35,21 +36,6 @@ use crate::{
 const FRESH: Duration = Duration::from_secs(1);
 
 type Labels = Vec<(&'static str, String)>;
-
-/// The name of each gauge, after `berth_`, and its help.
-const GAUGES: [(&str, &str); 11] = [
-    ("accelerator_healthy", "1 unless a fault has taken out the card or a part of it"),
-    ("gpu_utilization_ratio", "The part of the time in which the GPU ran a kernel"),
-    ("gpu_memory_used_bytes", "Memory in use on a GPU or a MIG instance"),
-    ("gpu_memory_total_bytes", "The memory of a GPU or a MIG instance"),
-    ("gpu_power_watts", "The power that the GPU draws"),
-    ("gpu_temperature_celsius", "The GPU's temperature"),
-    ("gpu_corrected_memory_errors", "Since the GPU was last reset"),
-    ("gpu_uncorrectable_memory_errors", "Since the GPU was last reset"),
-    ("holder_memory_used_bytes", "The memory that a pod's processes use on a device that it holds"),
-    ("holder_share_bytes", "The memory of a claim's shares of a GPU"),
-    ("holder_share_exceeded_bytes", "What is in use beyond that"),
-];
 
 pub struct Metrics {
     durations: Family<Labels, Histogram>,
@@ -114,19 +100,20 @@ async fn scrape(agent: &Agent) -> String {
         samples.extend(samples_of(accelerator, &load, &holders));
     }
 
-    let (mut registry, Metrics { durations, failures, xids, .. }) = (Registry::with_prefix("berth"), &agent.metrics);
-    registry.register(
-        "kubelet_call_duration_seconds",
-        "How long a prepare, unprepare or allocate took",
-        durations.clone(),
-    );
-    registry.register("kubelet_call_failures", "Those that failed", failures.clone());
-    registry.register("gpu_xid_errors", "The XIDs that a GPU has announced, fatal or not", xids.clone());
-    let gauges = BTreeMap::from(GAUGES.map(|(name, help)| {
-        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
-        registry.register(name, help, family.clone());
-        (name, family)
-    }));
+    let (mut registry, mut gauges) = (Registry::default(), BTreeMap::new());
+    let (described, Metrics { durations, failures, xids, .. }) = (metrics::of_agent(), &agent.metrics);
+    for it in &described {
+        match (it.name.trim_start_matches("berth_"), it.kind) {
+            (name, Kind::Gauge) => {
+                let family: &mut Family<Labels, Gauge<f64, AtomicU64>> = gauges.entry(name).or_default();
+                registry.register(&it.name, it.help, family.clone());
+            }
+            ("kubelet_call_duration_seconds", _) => registry.register(&it.name, it.help, durations.clone()),
+            ("kubelet_call_failures", _) => registry.register(&it.name, it.help, failures.clone()),
+            ("gpu_xid_errors", _) => registry.register(&it.name, it.help, xids.clone()),
+            (name, _) => unreachable!("{name} is described, and nothing counts it"),
+        }
+    }
     for (name, labels, value) in samples {
         gauges[name].get_or_create(&labels).set(value);
     }

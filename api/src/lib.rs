@@ -8,6 +8,7 @@ pub mod inventory;
 pub mod kubeconfig;
 pub mod kueue;
 pub mod logging;
+pub mod metrics;
 pub mod names;
 pub mod nic_config;
 pub mod own;

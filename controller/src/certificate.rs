@@ -1,11 +1,12 @@
-//! Issues and renews the webhook's certificate.
+//! Issues and renews the webhook's certificate, or follows one that another program renews.
 //!
-//! The certificate is self-signed and lives in a Secret, which any replica may fill or renew. The API server is
-//! told to trust both it and its predecessor, and a replica changes over only after that: so renewal fails no call.
+//! The certificate in use lives in a Secret, which any replica may fill or renew: with a self-signed one, or with a copy
+//! of the other program's. The API server is told to trust both it and its predecessor, and a replica changes over
+//! only after that: so renewal fails no call, even under a new authority.
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use berth_api::{
     kueue::{CONVERTED, GROUP},
     report::{describe, refusal},
@@ -21,9 +22,10 @@ use kube::{
 use rcgen::{CertificateParams, KeyPair};
 use rustls::{
     ServerConfig,
+    client::verify_server_name,
     crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-    server::{WebPkiClientVerifier, danger::ClientCertVerifier},
+    server::{ParsedCertificate, WebPkiClientVerifier, danger::ClientCertVerifier},
 };
 use serde_json::json;
 use time::OffsetDateTime;
@@ -36,9 +38,14 @@ const NAME: &str = "berth-webhook";
 const CERTIFICATE: &str = "tls.crt";
 const KEY: &str = "tls.key";
 const TRUST: &str = "ca.crt";
+/// The part of that which vouches for the present certificate.
+const ANCHOR: &str = "anchor.crt";
 /// In Unix seconds.
 const ISSUED: &str = "issued";
 const EXPIRES: &str = "expires";
+/// The lifetime recorded for a copy. While an upgrade changes the source, replicas of both minds run, and this keeps
+/// them from replacing each other's certificate faster than it can be served.
+const COPY_LIFETIME: Duration = Duration::from_secs(600);
 
 pub struct Keeper {
     client: Client,
@@ -46,19 +53,22 @@ pub struct Keeper {
     webhooks: Api<MutatingWebhookConfiguration>,
     host: String,
     lifetime: Duration,
+    /// The Secret to copy from.
+    source: Option<String>,
     serving: Option<Vec<u8>>,
     /// The certificate that the API server had been told of at the last look.
     announced: Option<Vec<u8>>,
 }
 
 impl Keeper {
-    pub fn new(client: &Client, namespace: &str, lifetime: Duration) -> Self {
+    pub fn new(client: &Client, namespace: &str, lifetime: Duration, source: Option<String>) -> Self {
         Self {
             client: client.clone(),
             secrets: Api::namespaced(client.clone(), namespace),
             webhooks: Api::all(client.clone()),
             host: format!("{NAME}.{namespace}.svc"),
             lifetime,
+            source,
             serving: None,
             announced: None,
         }
@@ -89,12 +99,10 @@ impl Keeper {
             self.webhooks.get(NAME).await.with_context(|| format!("reading the webhook configuration {NAME}"))?;
         let others = self.other_callers().await?;
         let mut secret = self.secrets.get(NAME).await.with_context(|| format!("reading the Secret {NAME}"))?;
-        let now = OffsetDateTime::now_utc();
-        if is_due(&secret, now, self.lifetime) {
-            issue(&mut secret, &self.host, now, self.lifetime)?;
+        if self.renew(&mut secret).await? {
             secret =
                 self.secrets.replace(NAME, &PostParams::default(), &secret).await.context("storing a certificate")?;
-            tracing::info!("issued a certificate for the webhook");
+            tracing::info!(source = self.source, "the webhook has a new certificate");
         }
 
         let trust = ByteString(field(&secret, TRUST).to_vec());
@@ -132,6 +140,26 @@ impl Keeper {
         Identity::of(&secret).map(Some)
     }
 
+    /// Returns whether the Secret has changed. While the source cannot be used, the last good certificate is served.
+    async fn renew(&self, secret: &mut Secret) -> Result<bool> {
+        let now = OffsetDateTime::now_utc();
+        let Some(name) = &self.source else {
+            let is_due = is_due(secret, now, self.lifetime);
+            return if is_due { issue(secret, &self.host, now, self.lifetime).map(|()| true) } else { Ok(false) };
+        };
+        let copied = match self.secrets.get_opt(name).await.with_context(|| format!("reading the Secret {name}"))? {
+            Some(source) => copy(secret, &source, &self.host, now),
+            None => Err(anyhow!("there is none; if cert-manager is to make it, see its Certificate's status")),
+        };
+        match copied.with_context(|| format!("taking a certificate from the Secret {name}")) {
+            Err(error) if Identity::of(secret).is_ok() => {
+                tracing::warn!(error = describe(&*error), "the webhook keeps its last certificate");
+                Ok(false)
+            }
+            copied => copied,
+        }
+    }
+
     /// The CRDs and APIServices that lead here, each with the place of its `caBundle`.
     async fn other_callers(&self) -> Result<Vec<(Api<DynamicObject>, DynamicObject, String)>> {
         let crds = CONVERTED.map(|it| format!("{it}.{GROUP}"));
@@ -160,20 +188,25 @@ fn field<'a>(secret: &'a Secret, name: &str) -> &'a [u8] {
     secret.data.as_ref().and_then(|data| data.get(name)).map_or(&[], |value| &value.0)
 }
 
-/// A certificate and its key.
+/// A certificate, followed by any intermediates, and its key.
 #[derive(Clone)]
-pub struct Identity(CertificateDer<'static>, Arc<PrivateKeyDer<'static>>);
+pub struct Identity(Vec<CertificateDer<'static>>, Arc<PrivateKeyDer<'static>>);
 
 impl Identity {
     fn of(secret: &Secret) -> Result<Self> {
-        let certificate = CertificateDer::from_pem_slice(field(secret, CERTIFICATE))?;
-        let identity = Self(certificate, PrivateKeyDer::from_pem_slice(field(secret, KEY))?.into());
-        identity.server_config(WebPkiClientVerifier::no_client_auth()).map(|_| identity)
+        let chain = CertificateDer::pem_slice_iter(field(secret, CERTIFICATE)).collect::<Result<Vec<_>, _>>();
+        let chain = chain.ok().filter(|it| !it.is_empty()).context("tls.crt holds no certificate in PEM")?;
+        let key = PrivateKeyDer::from_pem_slice(field(secret, KEY)).context("tls.key holds no key in PEM")?;
+        let identity = Self(chain, key.into());
+        identity
+            .server_config(WebPkiClientVerifier::no_client_auth())
+            .context("tls.key is no usable key of tls.crt")?;
+        Ok(identity)
     }
 
     pub fn server_config(&self, clients: Arc<dyn ClientCertVerifier>) -> Result<ServerConfig> {
         let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-        Ok(builder.with_client_cert_verifier(clients).with_single_cert(vec![self.0.clone()], self.1.clone_key())?)
+        Ok(builder.with_client_cert_verifier(clients).with_single_cert(self.0.clone(), self.1.clone_key())?)
     }
 }
 
@@ -196,15 +229,36 @@ fn issue(secret: &mut Secret, host: &str, now: OffsetDateTime, lifetime: Duratio
     params.not_after = now + lifetime;
     let key = KeyPair::generate()?;
     let certificate = params.self_signed(&key)?.pem().into_bytes();
+    store(secret, [&certificate, key.serialize_pem().as_bytes(), &certificate], now, lifetime);
+    Ok(())
+}
+
+/// Returns whether the source is new. One with no `ca.crt` vouches for itself.
+fn copy(secret: &mut Secret, source: &Secret, host: &str, now: OffsetDateTime) -> Result<bool> {
+    let [certificate, key, authority] = [CERTIFICATE, KEY, TRUST].map(|name| field(source, name));
+    let new = [certificate, key, if authority.is_empty() { certificate } else { authority }];
+    let Identity(chain, _) = Identity::of(source)?;
+    let is_for_host = verify_server_name(&ParsedCertificate::try_from(&chain[0])?, &host.try_into()?).is_ok();
+    ensure!(is_for_host, "tls.crt is not for {host}; add that to its DNS names");
+    let is_new = new != [CERTIFICATE, KEY, ANCHOR].map(|name| field(secret, name));
+    if is_new {
+        store(secret, new, now, COPY_LIFETIME);
+    }
+    Ok(is_new)
+}
+
+fn store(secret: &mut Secret, [certificate, key, anchor]: [&[u8]; 3], now: OffsetDateTime, lifetime: Duration) {
+    // An older release recorded no anchor, and its certificate was its own.
+    let last = [ANCHOR, CERTIFICATE].map(|name| field(secret, name)).into_iter().find(|it| !it.is_empty());
     let fields = [
-        (TRUST, [&certificate, field(secret, CERTIFICATE)].concat()),
-        (CERTIFICATE, certificate),
-        (KEY, key.serialize_pem().into()),
+        (TRUST, [anchor, b"\n", last.filter(|it| *it != anchor).unwrap_or_default()].concat()),
+        (ANCHOR, anchor.into()),
+        (CERTIFICATE, certificate.into()),
+        (KEY, key.into()),
         (ISSUED, now.unix_timestamp().to_string().into()),
-        (EXPIRES, params.not_after.unix_timestamp().to_string().into()),
+        (EXPIRES, (now + lifetime).unix_timestamp().to_string().into()),
     ];
     secret.data = Some(fields.into_iter().map(|(name, value)| (name.to_owned(), ByteString(value))).collect());
-    Ok(())
 }
 
 #[cfg(test)]
@@ -223,5 +277,45 @@ mod tests {
         assert!(is_due(&secret, now + 2 * DAY, 3 * DAY));
         secret.data.as_mut().unwrap().insert(KEY.into(), ByteString(b"damaged".into()));
         assert!(is_due(&secret, now, 90 * DAY));
+    }
+
+    fn issued(host: &str) -> Secret {
+        let mut secret = Secret::default();
+        issue(&mut secret, host, OffsetDateTime::now_utc(), DAY).unwrap();
+        secret
+    }
+
+    fn set(secret: &mut Secret, name: &str, value: &[u8]) {
+        secret.data.as_mut().unwrap().insert(name.into(), ByteString(value.into()));
+    }
+
+    #[test]
+    fn a_copy_is_made_once_and_trusted_beside_its_predecessor() {
+        let (mut secret, mut source, now) = (issued("host"), issued("host"), OffsetDateTime::now_utc());
+        let pem = |secret: &Secret, name| {
+            CertificateDer::pem_slice_iter(field(secret, name)).map(Result::unwrap).collect::<Vec<_>>()
+        };
+        let old = pem(&secret, CERTIFICATE);
+        set(&mut source, TRUST, b"");
+        assert!(copy(&mut secret, &source, "host", now).unwrap());
+        assert!(!copy(&mut secret, &source, "host", now).unwrap());
+        assert_eq!(pem(&secret, TRUST), [pem(&source, CERTIFICATE), old].concat());
+        // To a replica that makes its own.
+        assert!(!is_due(&secret, now, 90 * DAY) && is_due(&secret, now + COPY_LIFETIME, 90 * DAY));
+    }
+
+    #[test]
+    fn a_source_that_cannot_be_served_is_refused_by_its_field() {
+        let (mut empty, mut mismatched) = (issued("host"), issued("host"));
+        set(&mut empty, CERTIFICATE, b"");
+        set(&mut mismatched, KEY, field(&empty, KEY));
+        for (source, why) in [
+            (empty, "tls.crt holds no certificate"),
+            (mismatched, "tls.key is no usable key of tls.crt"),
+            (issued("other"), "tls.crt is not for host"),
+        ] {
+            let error = copy(&mut Secret::default(), &source, "host", OffsetDateTime::now_utc()).unwrap_err();
+            assert!(error.to_string().starts_with(why), "{error}");
+        }
     }
 }

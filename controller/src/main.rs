@@ -68,6 +68,7 @@ struct Arguments {
     /// This replica's name in the Lease. No two that run may share one.
     #[arg(long, env = "POD_NAME")]
     identity: Option<String>,
+    /// Serves the admission and conversion webhooks.
     #[arg(long, default_value = "0.0.0.0:9443")]
     webhook_address: SocketAddr,
     /// Serves the pending workloads to the API server.
@@ -79,6 +80,9 @@ struct Arguments {
     /// The webhook's certificate is replaced after two thirds of this.
     #[arg(long, default_value_t = 90 * 86_400, value_parser = clap::value_parser!(u32).range(30..))]
     certificate_lifetime_seconds: u32,
+    /// A TLS Secret in its namespace, such as cert-manager keeps, to serve in place of a certificate of its own.
+    #[arg(long, requires = "namespace")]
+    certificate_secret: Option<String>,
     #[command(flatten)]
     savings: savings::Savings,
     #[command(flatten)]
@@ -93,8 +97,12 @@ enum Command {
         #[arg(long, hide = true)]
         converted: bool,
     },
-    /// Removes the scheduling gates and finalizers that nothing else would, once the controller is gone.
-    LetGo,
+    /// Removes the scheduling gates, finalizers, taints and MPS pods that nothing else would, once Berth is gone.
+    LetGo {
+        /// Leaves the gates and finalizers, which are Kueue's.
+        #[arg(long)]
+        no_queue: bool,
+    },
 }
 
 fn main() -> Result<()> {
@@ -121,8 +129,8 @@ async fn run(arguments: Arguments) -> Result<()> {
         tracing::warn!("Berth does not act on these settings: {}", config.unhonoured.join(", "));
     }
     let client = connect(arguments.kubeconfig).await?;
-    if let Some(Command::LetGo) = arguments.command {
-        return uninstall::run(&client, &config.kueues_lease).await;
+    if let Some(Command::LetGo { no_queue }) = arguments.command {
+        return uninstall::run(&client, &config.kueues_lease, !no_queue).await;
     }
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let stop = async {
@@ -163,7 +171,7 @@ async fn run(arguments: Arguments) -> Result<()> {
         };
     };
     let lifetime = Duration::from_secs(arguments.certificate_lifetime_seconds.into());
-    let certificates = certificate::Keeper::new(&client, &namespace, lifetime);
+    let certificates = certificate::Keeper::new(&client, &namespace, lifetime, arguments.certificate_secret);
     let (webhook, visibility, health) =
         (arguments.webhook_address, arguments.visibility_address, arguments.health_address);
     servers.spawn(server::run(

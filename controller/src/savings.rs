@@ -22,6 +22,7 @@ pub struct Savings {
     /// The most pods that are moved to empty one node.
     #[arg(long = "consolidation-pods-per-node", default_value_t = Consolidation::default().pods_per_node)]
     pods_per_node: usize,
+    /// The most pods that are moved in an hour.
     #[arg(long = "consolidation-pods-per-hour", default_value_t = Consolidation::default().pods_per_hour)]
     pods_per_hour: usize,
     /// A GPU that is held and has done nothing for so long is reported.

@@ -1,15 +1,22 @@
-//! Lets go of all that would wait for the controller for ever, once that is gone.
+//! Lets go of all that would wait for Berth for ever, once that is gone, and names the pods that only an agent can.
+
+use std::{collections::BTreeSet, pin::pin};
 
 use anyhow::Result;
 use berth_api::{
     kueue::{AdmissionCheck, ClusterQueue, ResourceFlavor, Topology, Workload},
-    names::{EMPTIED_TAINT, HELD_TAINT, IN_USE_FINALIZER, TOPOLOGY_GATE},
+    names::{EMPTIED_TAINT, GPU_DRIVER, HELD_TAINT, IN_USE_FINALIZER, NIC_DRIVER, TOPOLOGY_GATE, TPU_DRIVER},
     report::refusal,
 };
-use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
+use futures::{Stream, TryStreamExt, stream};
+use k8s_openapi::api::{
+    core::v1::{Namespace, Node, Pod},
+    rbac::v1::ClusterRole,
+    resource::v1::ResourceClaim,
+};
 use kube::{
     Api, Client, ResourceExt,
-    api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams},
+    api::{ApiResource, DeleteParams, DynamicObject, ListParams, Patch, PatchParams},
 };
 use serde_json::{Value, json};
 
@@ -21,7 +28,13 @@ use crate::{
 
 const PAGE: u32 = 250;
 
-pub async fn run(client: &Client, kueues_lease: &str) -> Result<()> {
+pub async fn run(client: &Client, kueues_lease: &str, had_queue: bool) -> Result<()> {
+    delete_revived_roles(client).await?;
+    delete_idle_mps_pods(client).await?;
+    name_holders(client).await?;
+    if !had_queue {
+        return Ok(());
+    }
     edit(client, ApiResource::erase::<Node>(&()), |node| {
         let all = node.data["spec"]["taints"].as_array()?;
         let others = Vec::from_iter(all.iter().filter(|it| it["key"] != HELD_TAINT && it["key"] != EMPTIED_TAINT));
@@ -63,25 +76,91 @@ pub async fn run(client: &Client, kueues_lease: &str) -> Result<()> {
     Ok(())
 }
 
-/// A conflict fails the run, which the Job repeats.
-async fn edit(client: &Client, resource: ApiResource, change: fn(&DynamicObject) -> Option<Value>) -> Result<()> {
-    let mut page = ListParams::default().limit(PAGE);
-    loop {
-        let list = Api::<DynamicObject>::all_with(client.clone(), &resource).list(&page).await?;
-        for (object, mut patch) in list.iter().filter_map(|it| Some((it, change(it)?))) {
-            patch["metadata"]["resourceVersion"] = json!(object.resource_version());
-            let api: Api<DynamicObject> = match object.namespace() {
-                Some(namespace) => Api::namespaced_with(client.clone(), &namespace, &resource),
-                None => Api::all_with(client.clone(), &resource),
-            };
-            match api.patch_metadata(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await {
-                Err(error) if refusal(&error) != Some(404) => return Err(error.into()),
-                _ => tracing::info!(kind = resource.kind, name = object.name_any(), "let go"),
-            }
-        }
-        page.continue_token = list.metadata.continue_.filter(|it| !it.is_empty());
-        if page.continue_token.is_none() {
-            return Ok(());
+/// Kubernetes fills in an aggregated role by server-side apply, which makes it anew if it was deleted along with its
+/// parts. Helm would then refuse the next install.
+async fn delete_revived_roles(client: &Client) -> Result<()> {
+    for name in ["berth-user", "berth-reader", "berth-admin"] {
+        match Api::<ClusterRole>::all(client.clone()).delete(name, &DeleteParams::default()).await {
+            Err(error) if refusal(&error) != Some(404) => return Err(error.into()),
+            _ => {}
         }
     }
+    Ok(())
+}
+
+/// A daemon's clients would fail without it, so its pod stays on a node where any pod may be one.
+async fn delete_idle_mps_pods(client: &Client) -> Result<()> {
+    let (mut busy, mut pods) = (BTreeSet::new(), pin!(all(client, ApiResource::erase::<Pod>(&()))));
+    while let Some(pod) = pods.try_next().await? {
+        busy.extend(pod.data["spec"]["nodeName"].as_str().filter(|_| may_use_gpus(&pod.data)).map(String::from));
+    }
+    let own = Api::<Pod>::default_namespaced(client.clone());
+    let selector = ListParams::default().labels("app.kubernetes.io/name=berth,app.kubernetes.io/component=mps");
+    for pod in own.list(&selector).await? {
+        let name = pod.name_any();
+        if pod.spec.and_then(|it| it.node_name).is_some_and(|node| busy.contains(&node)) {
+            tracing::warn!("the pod {name} stays, for the pods on its node; delete it once they have ended");
+        } else {
+            own.delete(&name, &DeleteParams::default()).await?;
+        }
+    }
+    Ok(())
+}
+
+fn may_use_gpus(pod: &Value) -> bool {
+    let each = |list: &'static str| pod["spec"][list].as_array().into_iter().flatten();
+    let limits =
+        each("containers").chain(each("initContainers")).filter_map(|it| it["resources"]["limits"].as_object());
+    let has_limit = limits.flat_map(|it| it.keys()).any(|it| it.starts_with("nvidia.com/"));
+    let has_ended = matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
+    !has_ended && (has_limit || each("resourceClaims").next().is_some())
+}
+
+/// The kubelet ends no pod until its claims' drivers have released them.
+async fn name_holders(client: &Client) -> Result<()> {
+    let mut claims = pin!(all(client, ApiResource::erase::<ResourceClaim>(&())));
+    while let Some(claim) = claims.try_next().await? {
+        let each = |place| claim.data.pointer(place).and_then(Value::as_array).into_iter().flatten();
+        let is_ours = each("/status/allocation/devices/results")
+            .any(|it| matches!(it["driver"].as_str(), Some(GPU_DRIVER | NIC_DRIVER | TPU_DRIVER)));
+        for pod in each("/status/reservedFor").filter_map(|it| it["name"].as_str()).filter(|_| is_ours) {
+            tracing::warn!(
+                "the pod {}/{pod} runs on, but cannot end until a driver releases its claim {}: install Berth or another \
+                 driver, or delete the pod with --force",
+                claim.namespace().unwrap_or_default(),
+                claim.name_any(),
+            );
+        }
+    }
+    Ok(())
+}
+
+/// A conflict fails the run, which the Job repeats.
+async fn edit(client: &Client, resource: ApiResource, change: fn(&DynamicObject) -> Option<Value>) -> Result<()> {
+    let mut objects = pin!(all(client, resource.clone()));
+    while let Some(object) = objects.try_next().await? {
+        let Some(mut patch) = change(&object) else { continue };
+        patch["metadata"]["resourceVersion"] = json!(object.resource_version());
+        let api: Api<DynamicObject> = match object.namespace() {
+            Some(namespace) => Api::namespaced_with(client.clone(), &namespace, &resource),
+            None => Api::all_with(client.clone(), &resource),
+        };
+        match api.patch_metadata(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await {
+            Err(error) if refusal(&error) != Some(404) => return Err(error.into()),
+            _ => tracing::debug!(kind = resource.kind, name = object.name_any(), "let go"),
+        }
+    }
+    Ok(())
+}
+
+/// In all namespaces, a page at a time.
+fn all(client: &Client, resource: ApiResource) -> impl Stream<Item = kube::Result<DynamicObject>> {
+    let api = Api::<DynamicObject>::all_with(client.clone(), &resource);
+    let pages = stream::try_unfold((api, Some(ListParams::default().limit(PAGE))), async |(api, page)| {
+        let Some(page) = page else { return Ok::<_, kube::Error>(None) };
+        let list = api.list(&page).await?;
+        let next = list.metadata.continue_.filter(|it| !it.is_empty()).map(|it| page.continue_token(&it));
+        Ok(Some((stream::iter(list.items.into_iter().map(Ok)), (api, next))))
+    });
+    pages.try_flatten()
 }

@@ -1,18 +1,27 @@
 image:
-  # What hack/image builds. For a real cluster, push it to your registry and name it here.
+  # In the checkout, what hack/image builds. In a packaged chart, the image of its release.
   repository: localhost/berth
+  # Empty is the chart's appVersion.
   tag: dev
+  # As in a container.
   pullPolicy: IfNotPresent
+  # As a pod's imagePullSecrets.
   pullSecrets: []
 
 # As in RUST_LOG. Empty is "info".
 logLevel: ""
 
+# openshift adds a SecurityContextConstraints, and lets OpenShift choose the controller's user. gke adds the ResourceQuota
+# without which GKE refuses critical pods. auto asks the cluster, which `helm template` cannot.
+platform: auto
+
 agent:
   # Folders of the host that NVIDIA's driver may be installed under; the first where NVML starts is used.
   # These are for a driver on the host itself, from the GPU Operator, and on GKE.
   driverRoots: [/, /run/nvidia/driver, /home/kubernetes/bin/nvidia]
+  # Where the host has sysfs.
   sysfsRoot: /sys
+  # The kubelet's --root-dir.
   kubeletDir: /var/lib/kubelet
   # Holds the ledger, and must outlast a reboot.
   stateDir: /var/lib/berth
@@ -22,20 +31,54 @@ agent:
   healthPort: 9475
   # /metrics, on every address of the host. 0 turns it off.
   metricsPort: 9476
+  # The nodes that get an agent. It goes to all Linux nodes, unless this or the affinity keeps it to some pools.
   nodeSelector: {}
+  # As in a pod.
+  affinity: {}
+  # As in a pod. GPU pools are often tainted.
   tolerations:
     - operator: Exists
+  # How many agents an upgrade replaces at once: a number or a percentage.
+  maxUnavailable: 10%
+  # As in a container.
   resources:
     requests: {cpu: 20m, memory: 64Mi}
 
 controller:
+  # One leads, and all answer the webhooks. A drain evicts one at a time.
   replicas: 2
-  # The webhook's certificate is replaced after two thirds of this. The default is 90 days.
+  # The certificate that the controller makes is replaced after two thirds of this. The default is 90 days.
   certificateLifetimeSeconds: 7776000
+  # The nodes for the controller, and for the job that runs after an uninstall.
   nodeSelector: {}
+  # As in a pod.
+  affinity: {}
+  # As in a pod.
   tolerations: []
+  # As in a container.
   resources:
     requests: {cpu: 100m, memory: 128Mi}
+
+certManager:
+  # Has cert-manager issue the webhooks' certificate. Otherwise the controller makes its own.
+  enabled: false
+  # Such as {kind: ClusterIssuer, name: internal}. Empty is a self-signed Issuer of the chart's.
+  issuerRef: {}
+
+monitoring:
+  serviceMonitor:
+    # Has the Prometheus Operator scrape the agents and the controller.
+    enabled: false
+    # Empty is the Prometheus's own.
+    interval: ""
+  alerts:
+    # Installs the alert rules as a PrometheusRule.
+    enabled: false
+  grafana:
+    # Installs the Grafana dashboard as a ConfigMap that has the label grafana_dashboard.
+    enabled: false
+  # For those three, such as the label by which your Prometheus selects them.
+  labels: {}
 
 queue:
   # False leaves jobs and the queue kinds to Kueue. Devices and layouts go on.
@@ -63,11 +106,13 @@ fleet:
 consolidation:
   # Otherwise it only reports what it would do: kubectl get savings berth -o yaml.
   enabled: false
+  # Between passes, and between reports.
   interval: 1m
   # A workload moves only when it has run so long where it is.
   minAge: 45m
-  # The most pods that are moved to empty one node, and in an hour.
+  # The most pods that are moved to empty one node.
   podsPerNode: 3
+  # The most pods that are moved in an hour.
   podsPerHour: 30
 
 sizing:
@@ -103,10 +148,10 @@ gpus:
 layouts: {}
 
 devicePlugin:
-  # The config files of NVIDIA's device plugin, by name, as in its chart. The node label
-  # nvidia.com/device-plugin.config picks one.
   config:
+    # The name of the file for a node that has no label nvidia.com/device-plugin.config.
     default: ""
+    # The config files of NVIDIA's device plugin, by name, as in its chart. That label picks one.
     map: {}
 
 network:
@@ -139,6 +184,7 @@ topology:
     - cloud.google.com/gce-topology-block
     - topology.k8s.aws/network-node-layer-2
     - oci.oraclecloud.com/host.network_block_id
+  # The same, for the rack.
   rackLabels:
     - cloud.google.com/gce-topology-subblock
     - topology.k8s.aws/network-node-layer-3

@@ -43,6 +43,7 @@ origin() {
     etcd) if have apt-get; then echo "recent etcd-server"; else echo "conda etcd"; fi ;; # Debian's is newer
     busybox) echo "apt busybox-static" ;;
     pgrep) echo "conda procps-ng" ;;
+    prometheus | promtool) echo "apt prometheus" ;;
     ethtool) echo "apt ethtool" ;;
     ip | ss) echo "apt iproute2" ;;
     iptables | iptables-save | iptables-restore) echo "apt iptables" ;;
@@ -127,8 +128,8 @@ need_tools() {
   ((${#missing[@]})) || return 0
 
   if ((${#apt[@]} + ${#recent[@]})) && ! have apt-get; then
-    die "install containerd 1.7 or later, busybox, iproute and iptables with your system's package manager;" \
-      "on Fedora: sudo dnf install containerd busybox iproute iptables-nft"
+    die "install containerd 1.7 or later, busybox, iproute and iptables with your system's package manager, and for" \
+      "the tests Prometheus; on Fedora: sudo dnf install containerd busybox iproute iptables-nft"
   fi
   mkdir -p "$tools/bin"
   ((${#conda[@]} == 0)) || from_conda "${conda[@]}"

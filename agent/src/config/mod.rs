@@ -30,6 +30,7 @@ const MAX_SIZE: u64 = 1 << 20;
 #[derive(Parser)]
 #[command(version)]
 pub struct Arguments {
+    /// The Node that this runs on.
     #[arg(long, env = "NODE_NAME")]
     pub node_name: String,
     /// A YAML file with the chart's values `topology`, `layouts`, `gpus`, `devicePlugin` and `network`.
@@ -41,8 +42,10 @@ pub struct Arguments {
     /// A folder of the host that NVIDIA's driver may be installed under. The first where NVML starts is used.
     #[arg(long = "driver-root", default_value = "/")]
     pub driver_roots: Vec<PathBuf>,
+    /// Where sysfs is mounted.
     #[arg(long, default_value = "/sys")]
     pub sysfs_root: PathBuf,
+    /// The kubelet's --root-dir.
     #[arg(long, default_value = "/var/lib/kubelet")]
     pub kubelet_dir: PathBuf,
     /// Holds the ledger. It must outlast a reboot.
@@ -54,8 +57,10 @@ pub struct Arguments {
     /// Holds what a reboot makes void: the folders of MPS daemons, and links to the driver's programs.
     #[arg(long, default_value = "/var/run/berth")]
     pub run_dir: PathBuf,
+    /// Where the runtime looks for CDI specs.
     #[arg(long, default_value = "/var/run/cdi")]
     pub cdi_dir: PathBuf,
+    /// The runtime's NRI socket.
     #[arg(long, default_value = "/var/run/nri/nri.sock")]
     pub nri_socket: PathBuf,
     /// Where the runtime keeps pods' network namespaces.

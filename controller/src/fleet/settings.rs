@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 #[derive(clap::Args, Default)]
+#[command(next_help_heading = "Fleet")]
 pub struct Flags {
     /// Accepts a worker's kubeconfig that runs a program, reads a local file or does not verify its server.
     #[arg(long)]

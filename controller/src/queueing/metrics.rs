@@ -14,20 +14,6 @@ pub const ATTEMPT_DURATION: &str = "admission_attempt_duration_seconds";
 
 pub const RUN_TIME: &str = "berth_job_run_time_seconds";
 const OWN_PREFIX: &str = "berth_";
-/// By the end of the name.
-const OWN_HELP: [(&str, &str); 11] = [
-    ("dispatches", "The times that a job has been sent to a worker"),
-    ("allocated_gpus", "The accelerators that pods have or have been given, parts of cards included"),
-    ("allocation_ratio", "Those, over all of the flavor's nodes, or over the queue's nominal quota"),
-    ("utilization_ratio", "The part of the time in which the allocated GPUs ran a kernel"),
-    ("stranded_gpus", "Free on the nodes in use, and of no use to the pods that have been seen"),
-    ("nodes_in_use", "The nodes where an accelerator is allocated"),
-    ("fewest_nodes", "The fewest that could hold the same"),
-    ("run_time_seconds", "From a job's admission to its end"),
-    ("moves", "The workloads that consolidation has begun to move"),
-    ("nodes_to_free", "The nodes that consolidation would empty"),
-    ("idle_gpus", "The GPUs with a holder that does nothing"),
-];
 
 pub type Labels = Vec<(&'static str, String)>;
 
@@ -138,14 +124,15 @@ struct Families(BTreeMap<String, Vec<(Labels, Value)>>);
 
 impl Collector for Families {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let described = berth_api::metrics::all();
         for (name, series) in &self.0 {
             let kind = match series[0].1 {
                 Value::Count(_) => MetricType::Counter,
                 Value::Gauge(_) => MetricType::Gauge,
                 Value::Times(_) => MetricType::Histogram,
             };
-            let own = OWN_HELP.iter().find(|it| name.starts_with(OWN_PREFIX) && name.ends_with(it.0));
-            let mut family = encoder.encode_descriptor(name, own.map_or("As in Kueue", |it| it.1), None, kind)?;
+            let help = described.iter().find(|it| it.name == *name).map_or("", |it| it.help);
+            let mut family = encoder.encode_descriptor(name, help, None, kind)?;
             for (labels, value) in series {
                 let encoder = family.encode_family(labels)?;
                 match value {

@@ -1,7 +1,32 @@
+{{/* `helm upgrade --reuse-values` hides every default that is newer than the release. So a value that the first release
+     lacked is read as `(.Values.section).key | default ...`, and a test compares the two. */}}
+
 {{/* The labels of a component, which also select its pods. */}}
 {{- define "berth.labels" -}}
 app.kubernetes.io/name: berth
 app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{- define "berth.image" -}}
+{{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- end }}
+
+{{/* kubernetes, openshift or gke. */}}
+{{- define "berth.platform" -}}
+{{- if ne (.Values.platform | default "auto") "auto" }}{{ .Values.platform }}
+{{- else if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}openshift
+{{- else if contains "-gke." .Capabilities.KubeVersion.Version }}gke
+{{- else }}kubernetes
+{{- end }}
+{{- end }}
+
+{{/* Which nodes a pod may go to. Takes a component's values. */}}
+{{- define "berth.nodes" -}}
+nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .nodeSelector | toJson }}
+tolerations: {{ toJson .tolerations }}
+{{- with .affinity }}
+affinity: {{ toJson . }}
+{{- end }}
 {{- end }}
 
 {{/* The start of a container. Takes the root context and the component. */}}
@@ -9,7 +34,7 @@ app.kubernetes.io/component: {{ . }}
 {{- $values := (index . 0).Values }}
 {{- $component := index . 1 -}}
 name: {{ $component }}
-image: {{ printf "%s:%s" $values.image.repository $values.image.tag | quote }}
+image: {{ include "berth.image" (index . 0) }}
 imagePullPolicy: {{ $values.image.pullPolicy }}
 command: [/usr/bin/berth-{{ $component }}]
 resources: {{ toJson (get $values $component).resources }}
@@ -60,8 +85,11 @@ subjects:
 {{/* The security context of the controller's containers. */}}
 {{- define "berth.unprivileged" -}}
 runAsNonRoot: true
+{{- /* OpenShift gives each namespace a range of users, and refuses any other. */}}
+{{- if ne (include "berth.platform" .) "openshift" }}
 runAsUser: 65532
 runAsGroup: 65532
+{{- end }}
 readOnlyRootFilesystem: true
 allowPrivilegeEscalation: false
 capabilities: {drop: [ALL]}

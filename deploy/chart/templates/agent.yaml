@@ -20,11 +20,16 @@ metadata:
 spec:
   selector:
     matchLabels: {{- include "berth.labels" "agent" | nindent 6 }}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: {{ $agent.maxUnavailable | default "10%" | toJson }}}
   template:
     metadata:
       labels: {{- include "berth.labels" "agent" | nindent 8 }}
       annotations:
         berth.dev/config: {{ sha256sum $config | quote }}
+        {{- if eq (include "berth.platform" .) "openshift" }}
+        openshift.io/required-scc: berth-agent
+        {{- end }}
         {{- with $agent.metricsPort }}
         prometheus.io/scrape: "true"
         prometheus.io/port: {{ int . | quote }}
@@ -36,8 +41,7 @@ spec:
       # NVML names the processes on a GPU by the host's ids.
       hostPID: true
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") $agent.nodeSelector | toJson }}
-      tolerations: {{ toJson $agent.tolerations }}
+      {{- include "berth.nodes" $agent | nindent 6 }}
       containers:
         - {{ include "berth.container" (list . "agent") | indent 10 | trim }}
           args:

@@ -37,6 +37,8 @@ rules:
     verbs: [get, list, watch]
   # To narrow a pod's claims to its rails.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create, delete]}
+  # Such a claim blocks its pod's deletion, which takes this where owner references are enforced, as on OpenShift.
+  - {apiGroups: [""], resources: [pods/finalizers], verbs: [update]}
   - apiGroups: [kueue.x-k8s.io]
     resources: [cohorts, multikueueclusters, multikueueconfigs, provisioningrequestconfigs, workloadpriorityclasses]
     verbs: [get, list, watch]
@@ -67,7 +69,7 @@ kind: Role
 metadata: {name: berth-controller, namespace: {{ quote .Release.Namespace }}}
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [berth-webhook], verbs: [get, update]}
-  # The kubeconfigs of workers.
+  # The kubeconfigs of workers, and cert-manager's certificate.
   - {apiGroups: [""], resources: [secrets], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [berth-controller], verbs: [get, update]}

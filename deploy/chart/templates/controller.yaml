@@ -8,6 +8,16 @@ data:
   config.yaml: {{ toJson $config }}
   kinds.yaml: {{ toJson $kinds }}
 ---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {name: berth-controller, namespace: {{ quote .Release.Namespace }}}
+spec:
+  maxUnavailable: 1
+  # A replica that cannot start holds up no drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "berth.labels" "controller" | nindent 6 }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -26,8 +36,7 @@ spec:
       serviceAccountName: berth-controller
       priorityClassName: system-cluster-critical
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") $controller.nodeSelector | toJson }}
-      tolerations: {{ toJson $controller.tolerations }}
+      {{- include "berth.nodes" $controller | nindent 6 }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -44,6 +53,9 @@ spec:
           args:
             - --namespace={{ .Release.Namespace }}
             - --certificate-lifetime-seconds={{ int64 $controller.certificateLifetimeSeconds }}
+            {{- if (.Values.certManager).enabled }}
+            - --certificate-secret=berth-webhook-issued
+            {{- end }}
             - --config=/etc/berth/config.yaml
             - --kinds=/etc/berth/kinds.yaml
             - --metrics-address=0.0.0.0:8080
@@ -75,6 +87,8 @@ spec:
             - {name: webhook, containerPort: 9443}
             - {name: health, containerPort: 8081}
           securityContext: {{- include "berth.unprivileged" . | nindent 12 }}
+          # Jobs are refused while the API server still calls a replica that has gone.
+          lifecycle: {preStop: {sleep: {seconds: 2}}}
           readinessProbe:
             httpGet: {port: health, path: /readyz}
             periodSeconds: 2

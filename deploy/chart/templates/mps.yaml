@@ -16,7 +16,7 @@ template:
     tolerations: [{operator: Exists}]
     containers:
       - name: mps
-        image: {{ printf "%s:%s" .Values.image.repository .Values.image.tag | quote }}
+        image: {{ include "berth.image" . }}
         imagePullPolicy: {{ .Values.image.pullPolicy }}
         command: [/usr/bin/berth-mps]
         securityContext: {privileged: true}

@@ -1,6 +1,7 @@
-{{- if .Values.queue.enabled }}
-{{- $hook := dict "helm.sh/hook" "post-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" | toJson }}
-# Once the controller is gone, this removes the scheduling gates and finalizers that nothing else would.
+{{- $hook := dict "helm.sh/hook" "post-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+{{- $shown := merge (dict "helm.sh/hook-output-log-policy" "hook-succeeded,hook-failed") $hook | toJson }}
+{{- $hook = toJson $hook }}
+# Once the controller is gone, this removes the scheduling gates, finalizers, taints and MPS pods that nothing else would.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: berth-uninstall, namespace: {{ quote .Release.Namespace }}, annotations: {{ $hook }}}
@@ -10,6 +11,11 @@ kind: ClusterRole
 metadata: {name: berth-uninstall, annotations: {{ $hook }}}
 rules:
   - {apiGroups: [""], resources: [namespaces, nodes, pods], verbs: [list, patch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list]}
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterroles]
+    resourceNames: [berth-user, berth-reader, berth-admin]
+    verbs: [delete]
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [admissionchecks, clusterqueues, resourceflavors, topologies, workloads], verbs: [list, patch]}
 ---
@@ -20,19 +26,30 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berth-un
 subjects:
   - {kind: ServiceAccount, name: berth-uninstall, namespace: {{ quote .Release.Namespace }}}
 ---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: berth-uninstall, namespace: {{ quote .Release.Namespace }}, annotations: {{ $hook }}}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: berth-uninstall, namespace: {{ quote .Release.Namespace }}, annotations: {{ $hook }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: berth-uninstall}
+subjects:
+  - {kind: ServiceAccount, name: berth-uninstall, namespace: {{ quote .Release.Namespace }}}
+---
 apiVersion: batch/v1
 kind: Job
-metadata: {name: berth-uninstall, namespace: {{ quote .Release.Namespace }}, annotations: {{ $hook }}}
+metadata: {name: berth-uninstall, namespace: {{ quote .Release.Namespace }}, annotations: {{ $shown }}}
 spec:
   template:
     spec:
       serviceAccountName: berth-uninstall
       restartPolicy: OnFailure
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-      nodeSelector: {{ toJson .Values.controller.nodeSelector }}
-      tolerations: {{ toJson .Values.controller.tolerations }}
+      {{- include "berth.nodes" .Values.controller | nindent 6 }}
       containers:
         - {{ include "berth.container" (list . "controller") | indent 10 | trim }}
-          args: [let-go]
+          args: [let-go{{ if not .Values.queue.enabled }}, --no-queue{{ end }}]
           securityContext: {{- include "berth.unprivileged" . | nindent 12 }}
-{{- end }}

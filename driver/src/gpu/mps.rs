@@ -15,7 +15,7 @@ use std::{
     fs::{self, File, Permissions, TryLockError},
     io::{self, Write},
     os::unix::fs::{MetadataExt, PermissionsExt},
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::{Child, Command, Stdio},
     thread::sleep,
     time::{Duration, Instant},
@@ -72,9 +72,7 @@ impl Folder {
         fs::create_dir_all(&self.0)?;
         if fs::metadata(&self.0)?.dev() == fs::metadata(self.0.join(".."))?.dev() {
             let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
-            let has_selinux = Path::new("/sys/fs/selinux/enforce").exists();
-            let options =
-                if has_selinux { "mode=711,context=system_u:object_r:container_file_t:s0" } else { "mode=711" };
+            let options = mount_options(&fs::read_to_string("/proc/self/attr/current").unwrap_or_default());
             mount(Some("berth-mps"), &self.0, Some("tmpfs"), flags, Some(options))?;
         }
         fs::create_dir_all(self.0.join("log"))?;
@@ -169,7 +167,30 @@ impl Folder {
     }
 }
 
+/// Under SELinux, containers get a label that any of them may use. Whether it is on is told from this process's own
+/// label, `user:role:type:level`, as a container need not have selinuxfs mounted.
+fn mount_options(own_label: &str) -> &'static str {
+    let has_selinux = own_label.split(':').count() >= 4;
+    if has_selinux { "mode=711,context=system_u:object_r:container_file_t:s0" } else { "mode=711" }
+}
+
 fn alive(child: &mut Child) -> Result<(), Error> {
     let ended = child.try_wait().map_err(|error| Error::Spawn(CONTROL, error))?;
     ended.map_or(Ok(()), |status| Err(Error::Program(CONTROL, status.to_string())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_host_with_an_selinux_policy_is_given_a_label() {
+        let is_labelled = |own| mount_options(own).contains("container_file_t");
+        assert!(is_labelled("system_u:system_r:spc_t:s0\0"));
+        assert!(is_labelled("system_u:system_r:spc_t:s0-s0:c0.c1023\0"));
+        // No security module, SELinux with no policy, and AppArmor.
+        for own in ["", "kernel\0", "unconfined\n", ":lxd-node:cri-containerd.apparmor.d (enforce)\n"] {
+            assert!(!is_labelled(own), "{own}");
+        }
+    }
 }

@@ -37,7 +37,8 @@ pub fn start_api_server(start: &Start) -> Result<()> {
          --proxy-client-cert-file=proxy.crt --proxy-client-key-file=proxy.key
          --requestheader-client-ca-file=ca.crt --requestheader-allowed-names=front-proxy
          --requestheader-username-headers=X-Remote-User --requestheader-group-headers=X-Remote-Group
-         --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --allow-privileged
+         --authorization-mode=Node,RBAC --allow-privileged
+         --enable-admission-plugins=NodeRestriction,OwnerReferencesPermissionEnforcement
          --service-account-key-file=accounts.pub --service-account-signing-key-file=accounts.key
          --service-account-issuer=https://kubernetes.default.svc
          --kubelet-client-certificate=apiserver.crt --kubelet-client-key=apiserver.key

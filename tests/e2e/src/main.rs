@@ -13,6 +13,7 @@ mod health;
 mod layouts;
 mod local_cluster;
 mod nics;
+mod packaging;
 mod placement;
 mod publishing;
 mod queueing;

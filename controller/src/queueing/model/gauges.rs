@@ -13,6 +13,7 @@ impl Model {
     pub fn metrics(&mut self) -> String {
         let mut gauges = Gauges::default();
         if self.decides {
+            gauges.set(&Owner::Nobody, "berth_leader", Vec::new(), 1.0);
             self.gauge_savings(&mut gauges, crate::clock::now());
             self.cluster_queues.keys().for_each(|name| _ = self.gauge_cluster_queue(&mut gauges, name));
             self.local_queues.keys().for_each(|key| _ = self.gauge_local_queue(&mut gauges, key));

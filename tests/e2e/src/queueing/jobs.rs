@@ -16,7 +16,7 @@ fn the_examples_queue_and_never_exceed_their_quota() {
     let stage = Stage::new();
     stage.use_device_plugin(NODE_2);
     let audit = Audit::begin(&stage);
-    stage.kubectl("apply -f deploy/examples");
+    stage.kubectl("apply -f deploy/examples/queues.yaml -f deploy/examples/jobs.yaml");
     comes_to_say(|| stage.reason("eng"), "insufficient unused quota for nvidia.com/gpu in flavor h200, 2 more needed");
     let load = |queue: &str| {
         let status = stage.get(queue)["status"].take();

@@ -117,9 +117,8 @@ fn every_kind_is_held_started_stopped_and_ended_and_an_uninstall_lets_go_of_all(
     cluster.apply(&[flavor, queue, local("research-lq"), local("prod-lq")]);
     install_crds(cluster);
     cluster.kubectl("apply -f deploy/examples/claims.yaml");
-    ["sets", "kubeflow", "ray"]
-        .iter()
-        .for_each(|file| drop(cluster.kubectl(&format!("apply -f deploy/examples/kinds/{file}.yaml"))));
+    cluster.kubectl("apply -f deploy/examples/kinds/sets.yaml -f deploy/examples/kinds/kubeflow.yaml");
+    cluster.kubectl("apply -f deploy/examples/kinds/ray.yaml");
     let template = json!({ "spec": Pod::new().limit("cpu", 1).0 });
     for (kind, name) in [("TFJob", "tf"), ("XGBoostJob", "xgb"), ("PaddleJob", "paddle"), ("JAXJob", "jax")] {
         let spec = json!({ format!("{name}ReplicaSpecs"): { "Worker": { "replicas": 2, "template": template } } });

@@ -5,7 +5,7 @@ use std::{ops::Deref, process::Command};
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{becomes, each, repository, run, text};
+use super::{becomes, each, metrics::assert_listed, repository, run, text};
 
 pub struct Cluster {
     pub name: String,
@@ -202,7 +202,8 @@ impl Cluster {
     pub fn controller_metrics(&self) -> String {
         let replicas = self.system().list("pods -l app.kubernetes.io/component=controller");
         let path = |name| format!("get --raw /api/v1/namespaces/berth-system/pods/{name}:8080/proxy/metrics");
-        replicas.iter().filter_map(|pod| self.try_kubectl(&path(text(&pod["metadata"]["name"]))).ok()).collect()
+        let scrapes = replicas.iter().filter_map(|pod| self.try_kubectl(&path(text(&pod["metadata"]["name"]))).ok());
+        scrapes.inspect(|it| assert_listed(it)).map(|it| it + "\n").collect()
     }
 
     /// Sends a signal to a service of the control plane.

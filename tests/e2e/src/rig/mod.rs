@@ -3,6 +3,7 @@
 mod audit;
 mod cluster;
 pub mod manifests;
+pub mod metrics;
 mod network;
 mod node;
 mod reader;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{Cluster, becomes, text};
+use super::{Cluster, becomes, metrics::assert_listed, text};
 
 impl Cluster {
     pub fn allocatable(&self, node: &str, resource: &str) -> usize {
@@ -44,6 +44,7 @@ impl Cluster {
     pub fn metric(&self, node: &str, name: &str, labels: &str) -> Vec<f64> {
         // An answer is good for a second.
         let all = self.on_node(node, "sleep 1; curl -sS --noproxy '*' 127.0.0.1:9476/metrics");
+        assert_listed(&all);
         let series = all.lines().filter(|line| line.starts_with(&format!("berth_{name}{{")) && line.contains(labels));
         series.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect()
     }

@@ -1,0 +1,179 @@
+//! Every metric that the agent and the controller serve. Their help texts and docs/reference/metrics.md come from here,
+//! and the end-to-end tests hold each scrape, the alert rules and the Grafana dashboard to it.
+
+use Kind::{Counter, Gauge, Histogram};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Counter,
+    Gauge,
+    Histogram,
+}
+
+#[derive(Clone, Debug)]
+pub struct Metric {
+    /// Without a counter's `_total`.
+    pub name: String,
+    pub kind: Kind,
+    pub labels: Vec<&'static str>,
+    pub help: &'static str,
+}
+
+impl Metric {
+    /// The names that queries use.
+    pub fn series(&self) -> Vec<String> {
+        let endings: &[_] = match self.kind {
+            Counter => &["_total"],
+            Gauge => &[""],
+            Histogram => &["_bucket", "_sum", "_count"],
+        };
+        endings.iter().map(|ending| format!("{}{ending}", self.name)).collect()
+    }
+}
+
+/// The end of a name, the kind, the labels beyond those of its table, and the help.
+type Row = (&'static str, Kind, &'static str, &'static str);
+
+const OF_DEVICES: &[Row] = &[
+    ("accelerator_healthy", Gauge, "", "1 unless a fault has taken out the card or a part of it"),
+    ("gpu_utilization_ratio", Gauge, "", "The part of the time in which the GPU ran a kernel. MIG mode has none"),
+    ("gpu_memory_used_bytes", Gauge, "", "Memory in use on a GPU or a MIG instance"),
+    ("gpu_memory_total_bytes", Gauge, "", "The memory of a GPU or a MIG instance"),
+    ("gpu_power_watts", Gauge, "", "The power that the GPU draws"),
+    ("gpu_temperature_celsius", Gauge, "", "The GPU's temperature"),
+    ("gpu_corrected_memory_errors", Gauge, "", "Since the GPU was last reset"),
+    ("gpu_uncorrectable_memory_errors", Gauge, "", "Since the GPU was last reset"),
+    ("holder_memory_used_bytes", Gauge, "", "The memory that a pod's processes use on a device that it holds"),
+    ("holder_share_bytes", Gauge, "", "The memory of a claim's shares of a GPU"),
+    ("holder_share_exceeded_bytes", Gauge, "", "What is in use beyond a claim's shares of a GPU"),
+];
+
+const OF_AGENTS: &[Row] = &[
+    ("gpu_xid_errors", Counter, "accelerator uuid xid", "The XIDs that a GPU has announced, fatal or not"),
+    (
+        "kubelet_call_duration_seconds",
+        Histogram,
+        "driver call",
+        "Of each prepare, unprepare, allocate, attach or detach",
+    ),
+    ("kubelet_call_failures", Counter, "driver call", "The calls of the kubelet and the runtime that failed"),
+];
+
+/// Of each flavor's nodes, and of those where each ClusterQueue's work is.
+const OF_NODES: &[Row] = &[
+    ("allocated_gpus", Gauge, "", "The accelerators that pods have or have been given, parts of cards included"),
+    ("allocation_ratio", Gauge, "", "The allocated GPUs over all of the flavor's, or over the queue's nominal quota"),
+    ("utilization_ratio", Gauge, "", "The part of the time in which the allocated GPUs ran a kernel"),
+    ("stranded_gpus", Gauge, "", "Free on the nodes in use, and of no use to the pods that have been seen"),
+    ("nodes_in_use", Gauge, "", "The nodes where an accelerator is allocated"),
+    ("fewest_nodes", Gauge, "", "The fewest nodes that could hold the same"),
+];
+
+const OF_CONTROLLERS: &[Row] = &[
+    ("leader", Gauge, "", "1, from the replica that admits jobs and from no other"),
+    ("job_run_time_seconds", Histogram, "cluster_queue flavor", "From a job's admission to its end"),
+    ("consolidation_moves", Counter, "gain", "The workloads that consolidation has begun to move"),
+    ("consolidation_nodes_to_free", Gauge, "", "The nodes that consolidation would empty"),
+    ("idle_gpus", Gauge, "", "The GPUs with a holder that does nothing"),
+    ("fleet_dispatches", Counter, "cluster_queue cluster", "The times that a job has been sent to a worker"),
+];
+
+const BY_CLASS: &str = "priority_class";
+const BY_CAUSE: &str = "reason underlying_cause priority_class";
+
+/// Of each ClusterQueue, and of each LocalQueue.
+const OF_QUEUES: &[Row] = &[
+    ("pending_workloads", Gauge, "status", "Those in line (active), and those set aside until something changes"),
+    ("reserving_active_workloads", Gauge, "", "The workloads that hold quota"),
+    ("admitted_active_workloads", Gauge, "", "The workloads that are admitted and have not finished"),
+    ("quota_reserved_workloads", Counter, BY_CLASS, "The times that a workload has been given quota"),
+    ("admitted_workloads", Counter, BY_CLASS, "The times that a workload has been admitted"),
+    ("evicted_workloads", Counter, BY_CAUSE, "The times that a workload has been evicted"),
+    ("finished_workloads", Counter, BY_CLASS, "The workloads that have succeeded or failed"),
+    ("quota_reserved_wait_time_seconds", Histogram, BY_CLASS, "From joining the queue to being given quota"),
+    ("admission_wait_time_seconds", Histogram, BY_CLASS, "From joining the queue to admission"),
+    ("admission_checks_wait_time_seconds", Histogram, BY_CLASS, "From being given quota to admission"),
+    ("ready_wait_time_seconds", Histogram, BY_CLASS, "From joining the queue until all pods are ready"),
+    ("admitted_until_ready_wait_time_seconds", Histogram, BY_CLASS, "From admission until all pods are ready"),
+    ("execution_time_seconds", Histogram, BY_CLASS, "From the last admission to the end"),
+];
+
+const BY_SLOT: &str = "cohort flavor resource";
+
+const OF_CLUSTER_QUEUES: &[Row] = &[
+    ("unadmitted_workloads", Gauge, "reason underlying_cause", "The workloads that wait, by what for"),
+    ("evicted_workloads_once", Counter, BY_CAUSE, "The workloads that have been evicted, once for each reason"),
+    ("replaced_workload_slices", Counter, "", "The times that an elastic job has grown into a new Workload"),
+    ("cluster_queue_status", Gauge, "status", "1 for the one that holds of active, pending and terminating"),
+    ("cluster_queue_info", Gauge, "parent_cohort root_cohort", "1, with the queue's place in its tree"),
+    ("cluster_queue_weighted_share", Gauge, "cohort", "What it borrows, as fair sharing weighs that"),
+    ("cluster_queue_resource_pending", Gauge, "resource", "What the waiting workloads ask for"),
+    ("cluster_queue_nominal_quota", Gauge, BY_SLOT, "The queue's own quota"),
+    ("cluster_queue_borrowing_limit", Gauge, BY_SLOT, "The most that it may borrow; 0 if no limit is set"),
+    ("cluster_queue_lending_limit", Gauge, BY_SLOT, "The most that it lends; 0 if no limit is set"),
+    ("cluster_queue_resource_reservation", Gauge, BY_SLOT, "The quota that workloads hold"),
+    ("cluster_queue_resource_usage", Gauge, BY_SLOT, "The quota that admitted workloads hold"),
+];
+
+const OF_LOCAL_QUEUES: &[Row] = &[
+    ("unadmitted_workloads", Gauge, "reason underlying_cause cluster_queue", "The workloads that wait, by what for"),
+    ("status", Gauge, "active", "1 for the one that holds of True, False and Unknown"),
+    ("resource_reservation", Gauge, "flavor resource", "The quota that workloads hold"),
+    ("resource_usage", Gauge, "flavor resource", "The quota that admitted workloads hold"),
+];
+
+const OF_COHORTS: &[Row] = &[
+    ("info", Gauge, "parent_cohort root_cohort", "1, with the cohort's place in its tree"),
+    ("weighted_share", Gauge, "", "What it borrows, as fair sharing weighs that"),
+    ("subtree_quota", Gauge, "flavor resource", "The quota of the cohort and all below it"),
+    ("subtree_resource_reservations", Gauge, "flavor resource", "The quota that workloads below it hold"),
+    ("subtree_admitted_active_workloads", Gauge, "", "The workloads below it that are admitted and have not finished"),
+    ("subtree_admitted_workloads", Counter, BY_CLASS, "The times that a workload below it has been admitted"),
+];
+
+const OF_PLANNERS: &[Row] = &[
+    ("admission_attempts", Counter, "result", "The planner's passes that decided anything"),
+    ("admission_attempt_duration_seconds", Histogram, "result", "Of each pass that decided anything"),
+    ("preempted_workloads", Counter, "preempting_cluster_queue reason", "The times that a workload was preempted"),
+];
+
+pub fn of_agent() -> Vec<Metric> {
+    expand(&[("berth_", "accelerator device uuid namespace pod claim", OF_DEVICES), ("berth_", "", OF_AGENTS)])
+}
+
+/// Those that only Berth has.
+pub fn of_controller() -> Vec<Metric> {
+    expand(&[
+        ("berth_", "", OF_CONTROLLERS),
+        ("berth_flavor_", "flavor", OF_NODES),
+        ("berth_queue_", "cluster_queue", OF_NODES),
+    ])
+}
+
+/// Those that the controller serves under Kueue's names.
+pub fn of_kueue() -> Vec<Metric> {
+    expand(&[
+        ("kueue_", "replica_role", OF_PLANNERS),
+        ("kueue_", "replica_role cluster_queue", OF_QUEUES),
+        ("kueue_", "replica_role cluster_queue", OF_CLUSTER_QUEUES),
+        ("kueue_local_queue_", "replica_role namespace name", OF_QUEUES),
+        ("kueue_local_queue_", "replica_role namespace name", OF_LOCAL_QUEUES),
+        ("kueue_cohort_", "replica_role cohort", OF_COHORTS),
+    ])
+}
+
+pub fn all() -> Vec<Metric> {
+    [of_agent(), of_controller(), of_kueue()].concat()
+}
+
+/// Each table comes with the start of its names, and the labels that its rows share.
+fn expand(tables: &[(&str, &'static str, &[Row])]) -> Vec<Metric> {
+    let mut all = Vec::new();
+    for &(start, shared, rows) in tables {
+        all.extend(rows.iter().map(|&(end, kind, own, help)| {
+            let labels = shared.split_whitespace().chain(own.split_whitespace()).collect();
+            Metric { name: format!("{start}{end}"), kind, labels, help }
+        }));
+    }
+    all
+}

@@ -1,0 +1,33 @@
+# Berth's image, for the architecture that builds it. From the repository's root:
+#
+#   docker build --file deploy/Dockerfile --tag berth .
+#   docker build --file deploy/Dockerfile --target cli --output FOLDER .    # only the command `berth`
+#
+# The agent loads the host's NVML, so the base needs glibc, and one no older than the builder's.
+ARG BUILDER=rust:1.95-bookworm
+ARG BASE=debian:bookworm-slim
+
+FROM ${BUILDER} AS source
+WORKDIR /berth
+COPY . .
+
+FROM source AS build-cli
+RUN cargo build --locked --release -p berth-cli
+
+FROM scratch AS cli
+COPY --from=build-cli /berth/target/release/berth /
+
+FROM source AS build
+RUN cargo build --locked --release -p berth-controller
+RUN cargo build --locked --profile node -p berth-agent
+# The hook runs on the node itself, whose libraries are unknown.
+RUN cargo rustc --locked --profile node -p berth-hook -- -C target-feature=+crt-static
+
+FROM ${BASE}
+LABEL org.opencontainers.image.title=Berth org.opencontainers.image.licenses=Apache-2.0
+COPY LICENSE /usr/share/doc/berth/
+COPY --from=build /berth/target/release/berth-controller \
+  /berth/target/node/berth-agent /berth/target/node/berth-mps /berth/target/node/berth-hook /usr/bin/
+# Each can find its libraries here.
+RUN ["berth-controller", "--version"]
+RUN ["berth-agent", "--version"]

@@ -1,0 +1,63 @@
+{{- $monitoring := .Values.monitoring | default dict }}
+{{- $labels := $monitoring.labels | default dict }}
+{{- $namespace := .Release.Namespace }}
+{{- $components := compact (list (empty .Values.agent.metricsPort | ternary "" "agent") (.Values.queue.enabled | ternary "controller" "")) }}
+{{- if ($monitoring.serviceMonitor).enabled }}
+{{- range $components }}
+---
+# Its name is the label `job`, which the alert rules go by.
+apiVersion: v1
+kind: Service
+metadata:
+  name: berth-{{ . }}
+  namespace: {{ quote $namespace }}
+  labels: {{- include "berth.labels" . | nindent 4 }}
+spec:
+  clusterIP: None
+  selector: {{- include "berth.labels" . | nindent 4 }}
+  ports:
+    - {name: metrics, port: {{ eq . "agent" | ternary (int $.Values.agent.metricsPort) 8080 }}, targetPort: metrics}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata: {name: berth-{{ . }}, namespace: {{ quote $namespace }}, labels: {{ toJson $labels }}}
+spec:
+  selector:
+    matchLabels: {{- include "berth.labels" . | nindent 6 }}
+  endpoints:
+    - port: metrics
+      # `namespace` and `pod` are those of a GPU's holder, or of a LocalQueue.
+      honorLabels: true
+      {{- with $monitoring.serviceMonitor.interval }}
+      interval: {{ . }}
+      {{- end }}
+      {{- if eq . "agent" }}
+      relabelings:
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+      {{- end }}
+{{- end }}
+{{- end }}
+{{- if ($monitoring.alerts).enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata: {name: berth, namespace: {{ quote $namespace }}, labels: {{ toJson $labels }}}
+spec:
+  groups:
+    {{- range (.Files.Get "files/alerts.yaml" | fromYaml).groups }}
+    {{- if has (trimPrefix "berth-" .name) $components }}
+    - {{ toJson . }}
+    {{- end }}
+    {{- end }}
+{{- end }}
+{{- if ($monitoring.grafana).enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: berth-grafana
+  namespace: {{ quote $namespace }}
+  labels: {{ merge (deepCopy $labels) (dict "grafana_dashboard" "1") | toJson }}
+data:
+  berth.json: {{ .Files.Get "files/grafana.json" | toJson }}
+{{- end }}

@@ -1,0 +1,129 @@
+//! What an agent may do, and the roles for people.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use crate::rig::{
+    Cluster, NODE_1, NODE_2, assert_refused, comes_to_say,
+    manifests::{Pod, kueue},
+    run, text, until,
+};
+
+/// Makes dry runs with a token like the one that the kubelet gives to a node's agent. kubectl would first get each
+/// object, which an agent may not.
+fn as_agent(cluster: &Cluster, node: &str) -> impl Fn(&str, &str, &Value) -> Result<String> {
+    let agents = format!("pods -l app.kubernetes.io/component=agent --field-selector=spec.nodeName={node}");
+    let pod = text(&cluster.system().list(&agents)[0]["metadata"]["name"]);
+    let token = format!("create token berth-agent --bound-object-kind=Pod --bound-object-name={pod}");
+    let token = cluster.system().kubectl(&token);
+    let [server, authority] = ["server", "certificate-authority-data"]
+        .map(|it| cluster.kubectl(&format!("config view --raw -o jsonpath={{.clusters[0].cluster.{it}}}")));
+    move |method, path, body| {
+        let kind = if method == "PATCH" { "merge-patch+json" } else { "json" };
+        let call = format!(
+            "curl -sS --fail-with-body --noproxy '*' --cacert <(base64 -d <<<{authority}) --oauth2-bearer {token} \
+             -X {method} -H 'content-type: application/{kind}' --data-binary @- '{server}{path}?dryRun=All'"
+        );
+        run(cluster.program("bash").args(["-c", "eval \"$CALL\""]).env("CALL", call), &body.to_string())
+    }
+}
+
+/// The place is keys with spaces between.
+fn edited(object: &Value, place: &str, value: impl Into<Value>) -> Value {
+    let mut object = object.clone();
+    *place.split(' ').fold(&mut object, |it, key| &mut it[key]) = value.into();
+    object
+}
+
+pub fn an_agent_changes_only_what_is_its_own(cluster: &Cluster) {
+    let (own, other, none) = (as_agent(cluster, NODE_1), as_agent(cluster, NODE_2), &json!({}));
+    let node = &format!("/api/v1/nodes/{NODE_1}");
+    let rack = &edited(none, "metadata labels berth.dev/rack", "r9");
+    for path in [node, &format!("{node}/status")] {
+        own("PATCH", path, rack).unwrap();
+        assert_refused(other("PATCH", path, rack), "only its own Node");
+        assert_refused(own("PATCH", path, &edited(none, "metadata labels pool", "system")), "not all of pool");
+    }
+    for (place, value, why) in [
+        ("metadata labels kubernetes.io/os", Value::Null, "not all of kubernetes.io/os"),
+        ("metadata annotations berth.dev/requested-layouts", json!("{}"), "no annotation of its Node but"),
+        ("spec unschedulable", json!(true), "may not change its Node's spec"),
+    ] {
+        assert_refused(own("PATCH", node, &edited(none, place, value)), why);
+    }
+
+    let (slices, slice) = ("/apis/resource.k8s.io/v1/resourceslices", &cluster.slices(NODE_1, "dra.net")[0]);
+    let path = &format!("{slices}/{}", text(&slice["metadata"]["name"]));
+    let new = &edited(slice, "metadata", json!({ "name": "new" }));
+    for (method, path, body) in
+        [("PUT", &**path, slice), ("POST", slices, new), ("DELETE", path, &json!({ "dryRun": ["All"] }))]
+    {
+        own(method, path, body).unwrap();
+        assert_refused(other(method, path, body), "only the ResourceSlices of its own node");
+    }
+    assert_refused(
+        own("POST", slices, &edited(new, "spec pool name", NODE_2)),
+        "only the pool that has its node's name",
+    );
+    assert_refused(own("POST", slices, &edited(new, "spec driver", "example.com")), "Berth's drivers");
+
+    let claim = cluster.list("resourceclaims").into_iter().find(|it| it["status"]["devices"].is_array()).unwrap();
+    let name = text(&claim["metadata"]["name"]);
+    let path = &format!("/apis/resource.k8s.io/v1/namespaces/default/resourceclaims/{name}/status");
+    let without = |field| edited(none, &format!("status {field}"), Value::Null);
+    own("PATCH", path, &without("devices")).unwrap();
+    assert_refused(other("PATCH", path, &without("devices")), "its own node's devices");
+    assert_refused(own("PATCH", path, &without("reservedFor")), "its own node's devices");
+
+    let (pods, template) = ("/api/v1/namespaces/berth-system/pods", cluster.system().get("podtemplate/berth-mps"));
+    let pod = &edited(&edited(&template["template"], "spec nodeName", NODE_1), "metadata name", "berth-mps-new");
+    own("POST", pods, pod).unwrap();
+    assert_refused(other("POST", pods, pod), "only the MPS pod of its own node");
+    let (mut mounts, mut reads, secret) =
+        (pod.clone(), pod.clone(), json!({ "name": "berth-webhook", "key": "tls.key" }));
+    mounts["spec"]["volumes"][0] = json!({ "name": "host", "secret": { "secretName": "berth-webhook" } });
+    reads["spec"]["containers"][0]["env"] = json!([{ "name": "KEY", "valueFrom": { "secretKeyRef": secret } }]);
+    [mounts, reads].iter().for_each(|pod| assert_refused(own("POST", pods, pod), "may use no Secret"));
+    let pulls = &edited(pod, "spec imagePullSecrets", json!([{ "name": "berth-webhook" }]));
+    assert_refused(own("POST", pods, pulls), "image.pullSecrets");
+}
+
+pub fn each_role_does_its_work_and_no_more(cluster: &Cluster) {
+    let team = cluster.within("team");
+    cluster.kubectl("create namespace team");
+    team.kubectl("create rolebinding user --clusterrole=berth-user --user=user");
+    for role in ["reader", "admin"] {
+        cluster.kubectl(&format!("create clusterrolebinding {role} --clusterrole=berth-{role} --user={role}"));
+    }
+    let create =
+        |user: &str, object: Value| run(&mut team.command(&format!("create --as={user} -f -")), &object.to_string());
+    until(|| create("admin", kueue("LocalQueue", "lq", json!({ "clusterQueue": "cq" }))), Result::is_ok).unwrap();
+    let large = || Pod::new().limit("nvidia.com/gpu", 8).job("large");
+    ["reader", "admin"].iter().for_each(|user| assert_refused(create(user, large()), "forbidden"));
+    create("user", large()).unwrap();
+    comes_to_say(|| team.kubectl("get workloads --as=user -o jsonpath={..message}"), "nvidia.com/gpu");
+
+    team.kubectl("get jobs,pods,events,localqueues,resourceclaims,resourceclaimtemplates,gpuprofiles --as=user");
+    let line = |user, queue| {
+        team.try_kubectl(&format!(
+            "get --as={user} --raw /apis/visibility.kueue.x-k8s.io/v1beta2/{queue}/pendingworkloads"
+        ))
+    };
+    comes_to_say(|| line("user", "namespaces/team/localqueues/lq").unwrap_or_default(), "job-large");
+    assert_refused(line("user", "clusterqueues/cq"), "Forbidden");
+    assert_refused(cluster.try_kubectl("get workloads --as=user"), "forbidden");
+
+    let kinds =
+        ["kueue.x-k8s.io", "berth.dev"].map(|it| cluster.kubectl(&format!("api-resources --api-group={it} -o name")));
+    let kinds = kinds.join("\n").replace('\n', ",");
+    for user in ["reader", "admin"] {
+        cluster.kubectl(&format!("get {kinds},nodes,resourceslices,resourceclaims,pods,jobs -A --as={user}"));
+        line(user, "clusterqueues/cq").unwrap();
+        assert_refused(cluster.system().try_kubectl(&format!("get secrets --as={user}")), "forbidden");
+    }
+    for what in ["workloads --all", "localqueue/lq", "clusterqueue/cq"] {
+        let change = |user| team.try_kubectl(&format!("annotate {what} a=b --dry-run=server --as={user}"));
+        change("admin").unwrap();
+        ["user", "reader"].into_iter().for_each(|user| assert_refused(change(user), "forbidden"));
+    }
+}

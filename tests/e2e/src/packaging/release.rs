@@ -1,0 +1,125 @@
+//! The life of a Helm release, with pods running throughout.
+
+use std::{path::Path, thread};
+
+use serde_json::{Value, json};
+
+use super::{Packages, helm};
+use crate::rig::{
+    Cluster, NODE_1, NODE_2, assert_refused, becomes,
+    manifests::{ALL_RDMA_LINKS, Pod, crd, queues},
+    run, text, until,
+};
+
+pub const CONTROLLERS: &str = "pods -l app.kubernetes.io/component=controller";
+
+fn install(cluster: &Cluster, chart: &Path) {
+    let flags = "--create-namespace --values tests/chart-values.yaml --set image.tag=dev";
+    helm(cluster, &format!("install berth {} {flags}", chart.display())).unwrap();
+    await_rollout(cluster);
+    until(|| try_job(cluster), Result::is_ok).unwrap();
+}
+
+fn await_rollout(cluster: &Cluster) {
+    cluster.system().kubectl("rollout status daemonset,deployment --timeout=120s");
+    becomes(|| cluster.system().list(CONTROLLERS).len(), 2);
+}
+
+fn try_job(cluster: &Cluster) -> anyhow::Result<String> {
+    run(&mut cluster.command("create --dry-run=server -f -"), &Pod::new().job("probe").to_string())
+}
+
+/// It changes when any container of the users' is started again.
+fn containers(cluster: &Cluster) -> String {
+    cluster.kubectl("get pods -o jsonpath={..containerStatuses[*]['containerID','ready']}")
+}
+
+pub fn an_older_one_runs_the_examples_of_claims(cluster: &Cluster, packages: &Packages) {
+    install(cluster, &packages.old);
+    cluster.kubectl("apply -f deploy/examples/claims.yaml");
+    let [flavor, mut queue, local] = queues("nvidia.com/gpu", 4);
+    queue["spec"]["cohortName"] = "all".into();
+    cluster.apply(&[flavor, queue, local]);
+    cluster.apply(&[
+        Pod::new().on(NODE_1).claims(&["two-gpus", "all-rdma"]).job("train"),
+        Pod::new().on(NODE_2).claims(&["partition-16gi"]).named("partition"),
+        Pod::new().on(NODE_2).claims(&["share-10gi"]).named("share"),
+    ]);
+    cluster.await_job("train");
+    ["partition", "share"].iter().for_each(|pod| cluster.await_running(pod));
+    assert_eq!(cluster.partitions_in("partition"), ["1g.18gb"]);
+    assert_eq!(mps_threads(cluster), "25.0");
+}
+
+fn mps_threads(cluster: &Cluster) -> String {
+    cluster.in_pod("share", "echo get_default_active_thread_percentage | nvidia-cuda-mps-control")
+}
+
+/// It turns on all that is optional. Those kinds take any fields here, and the tests play their operators.
+pub fn an_upgrade_restarts_no_pod_and_refuses_no_job(cluster: &Cluster, packages: &Packages) {
+    let (manager, operator) = ("cert-manager.io/v1", "monitoring.coreos.com/v1");
+    let kinds =
+        [(manager, "Issuer"), (manager, "Certificate"), (operator, "ServiceMonitor"), (operator, "PrometheusRule")];
+    cluster.apply(&kinds.map(|(version, kind)| crd(version, kind)));
+    cluster.kubectl("wait --for=condition=Established crds --all");
+    let own = || cluster.system().list("pods").into_iter().map(|it| text(&it["metadata"]["name"]));
+    let (before, own_before) = (containers(cluster), Vec::from_iter(own()));
+
+    let values = "logLevel=info,platform=gke,consolidation.interval=1s,controller.certificateLifetimeSeconds=30,\
+        certManager.enabled=true,monitoring.serviceMonitor.enabled=true,monitoring.alerts.enabled=true,\
+        monitoring.grafana.enabled=true";
+    thread::scope(|scope| {
+        let upgrade = scope.spawn(|| {
+            helm(cluster, &format!("upgrade berth {} --reuse-values --set {values}", packages.new.display())).unwrap();
+            await_rollout(cluster);
+        });
+        until(|| try_job(cluster).unwrap(), |_| upgrade.is_finished());
+    });
+    assert_eq!(Vec::from_iter(own().filter(|it| own_before.contains(it))), [format!("berth-mps-{NODE_2}")]);
+    assert_eq!(containers(cluster), before);
+    assert_eq!(cluster.links_in(&cluster.await_job("train")), ALL_RDMA_LINKS);
+    assert_eq!((cluster.partitions_in("partition").len(), &*mps_threads(cluster)), (1, "25.0"));
+}
+
+pub fn a_drain_leaves_one_controller(cluster: &Cluster) {
+    let system = cluster.system();
+    let evict = |pod: &Value| {
+        let name = text(&pod["metadata"]["name"]);
+        let eviction = json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": name } });
+        let path = format!("/api/v1/namespaces/berth-system/pods/{name}/eviction");
+        run(&mut system.command(&format!("create --raw {path} -f -")), &eviction.to_string())
+    };
+    let replicas = system.list(CONTROLLERS);
+    becomes(|| system.get("pdb/berth-controller")["status"]["disruptionsAllowed"].take(), 1);
+    cluster.kubectl(&format!("cordon {NODE_1} {NODE_2}"));
+    evict(&replicas[0]).unwrap();
+    assert_refused(evict(&replicas[1]), "disruption budget");
+    cluster.kubectl(&format!("uncordon {NODE_1} {NODE_2}"));
+}
+
+pub fn an_uninstall_leaves_the_queues_and_nothing_of_its_own(cluster: &Cluster) {
+    cluster.kubectl("delete pods partition share");
+    let (before, train) = (containers(cluster), cluster.await_job("train"));
+
+    let said = helm(cluster, "uninstall berth").unwrap();
+    assert!(said.contains(&format!("the pod default/{train} runs on, but cannot end")), "{said}");
+    let kinds = "clusterroles,clusterrolebindings,roles,rolebindings,mutatingwebhookconfigurations,apiservices,\
+        validatingadmissionpolicies,validatingadmissionpolicybindings,deviceclasses,services,pods";
+    let left = || {
+        let all = cluster.kubectl(&format!("get {kinds} --all-namespaces -o name"));
+        Vec::from_iter(all.lines().filter(|it| it.contains("/berth-") || it.contains("deviceclass")).map(String::from))
+    };
+    until(left, Vec::is_empty);
+    assert_eq!(cluster.list("clusterqueues,resourceflavors,localqueues --all-namespaces").len(), 4);
+    assert_eq!(containers(cluster), before);
+}
+
+pub fn a_namespace_with_waiting_jobs_can_go(cluster: &Cluster) {
+    cluster.kubectl("delete namespace team --timeout=90s");
+}
+
+pub fn the_next_install_releases_what_was_held(cluster: &Cluster, packages: &Packages) {
+    install(cluster, &packages.new);
+    cluster.kubectl("delete job/train --cascade=foreground --timeout=90s");
+    becomes(|| cluster.holds_nothing(NODE_1), true);
+}
