@@ -84,6 +84,10 @@ pub const OFFERED_ANNOTATION: &str = "berth.dev/offered-flavors";
 pub const NO_NEW_NODES_ANNOTATION: &str = "berth.dev/no-new-nodes";
 pub const LEASE_ANNOTATION: &str = "berth.dev/lease-until";
 
+/// The aggregated API by which the controller serves the dashboard.
+pub const DASHBOARD_GROUP: &str = "dashboard.berth.dev";
+pub const DASHBOARD_VERSION: &str = "v1alpha1";
+
 pub const MAX_POD_SETS: usize = 18;
 pub const MAX_LABEL_VALUE: usize = 63;
 pub const MAX_OBJECT_NAME: usize = 253;

@@ -9,6 +9,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use berth_api::{
     kueue::{CONVERTED, GROUP},
+    names::{DASHBOARD_GROUP, DASHBOARD_VERSION},
     report::{describe, refusal},
 };
 use k8s_openapi::{
@@ -164,10 +165,11 @@ impl Keeper {
     async fn other_callers(&self) -> Result<Vec<(Api<DynamicObject>, DynamicObject, String)>> {
         let crds = CONVERTED.map(|it| format!("{it}.{GROUP}"));
         let services = visibility::VERSIONS.map(|it| format!("{it}.{}", visibility::GROUP));
+        let services = [&services[..], &[format!("{DASHBOARD_VERSION}.{DASHBOARD_GROUP}")]].concat();
         let mut found = Vec::new();
         for (group, kind, names, place) in [
             ("apiextensions.k8s.io", "CustomResourceDefinition", &crds[..], "/spec/conversion/webhook/clientConfig"),
-            ("apiregistration.k8s.io", "APIService", &services, "/spec"),
+            ("apiregistration.k8s.io", "APIService", &services[..], "/spec"),
         ] {
             let api = Api::<DynamicObject>::all_with(
                 self.client.clone(),

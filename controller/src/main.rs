@@ -4,6 +4,7 @@ mod certificate;
 mod claims;
 mod config;
 mod conversion;
+mod dashboard;
 mod digest;
 mod flavors;
 mod fleet;
@@ -59,6 +60,9 @@ struct Arguments {
     /// Leaves jobs and the queue kinds alone.
     #[arg(long)]
     no_queue: bool,
+    /// Serves no dashboard, and records no history for it.
+    #[arg(long)]
+    no_dashboard: bool,
     /// Serves /metrics.
     #[arg(long)]
     metrics_address: Option<SocketAddr>,
@@ -71,7 +75,7 @@ struct Arguments {
     /// Serves the admission and conversion webhooks.
     #[arg(long, default_value = "0.0.0.0:9443")]
     webhook_address: SocketAddr,
-    /// Serves the pending workloads to the API server.
+    /// Serves the pending workloads and the dashboard to the API server.
     #[arg(long, default_value = "0.0.0.0:8082")]
     visibility_address: SocketAddr,
     /// Serves /healthz and /readyz.
@@ -140,10 +144,12 @@ async fn run(arguments: Arguments) -> Result<()> {
     let queue = async || {
         let [provisioned, sent] = &[(); 2].map(|()| work_queue::WorkQueue::new(Duration::ZERO));
         let checked = [provisioned, sent];
+        let history = config.own_namespace.as_deref().filter(|_| !arguments.no_dashboard);
         tokio::join!(
             queueing::run(&client, &config, &desk, Some(&checked)),
             provisioning::run(&client, provisioned),
             fleet::run(&client, &config, &desk, sent),
+            OptionFuture::from(history.map(|namespace| dashboard::record(&client, namespace, &desk))),
             jobs::run(client.clone(), config.clone())
         );
     };
@@ -174,12 +180,18 @@ async fn run(arguments: Arguments) -> Result<()> {
     let certificates = certificate::Keeper::new(&client, &namespace, lifetime, arguments.certificate_secret);
     let (webhook, visibility, health) =
         (arguments.webhook_address, arguments.visibility_address, arguments.health_address);
+    let dashboard = (!arguments.no_dashboard)
+        .then(|| dashboard::Dashboard::new(&client, &namespace, has_queue.then(|| desk.clone())));
+    if let Some(dashboard) = &dashboard {
+        servers.spawn(dashboard.clone().run());
+    }
     servers.spawn(server::run(
         server::Addresses { webhook, visibility, health },
         certificates,
         client.clone(),
         config.clone(),
         desk.clone(),
+        dashboard,
     ));
     let mut election = Election::new(&client, &namespace, identity);
     tokio::select! {

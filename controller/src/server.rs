@@ -24,7 +24,9 @@ use crate::{
     certificate::{Identity, Keeper},
     claims,
     config::Config,
-    conversion, jobs, pods,
+    conversion,
+    dashboard::Dashboard,
+    jobs, pods,
     queueing::Desk,
     validation, visibility,
 };
@@ -49,6 +51,7 @@ pub async fn run(
     client: Client,
     config: Arc<Config>,
     desk: Arc<Desk>,
+    dashboard: Option<Arc<Dashboard>>,
 ) -> Result<()> {
     let [webhook, visible, health] =
         [listen(addresses.webhook)?, listen(addresses.visibility)?, listen(addresses.health)?];
@@ -67,6 +70,8 @@ pub async fn run(
         .merge(jobs::routes(client.clone(), config, desk.clone()))
         .layer(DefaultBodyLimit::max(MAX_REVIEW))
         .route("/convert", post(conversion::review).layer(DefaultBodyLimit::max(MAX_CONVERSION)));
+    let aggregated =
+        visibility::routes(client.clone(), desk).merge(dashboard.map(Dashboard::routes).unwrap_or_default());
     let renew = async {
         loop {
             sender.send_replace(Some(certificates.next().await));
@@ -76,7 +81,7 @@ pub async fn run(
     tokio::select! {
         result = renew => result,
         result = serve_tls(webhook, webhooks, identity.clone(), anyone) => result,
-        result = serve_tls(visible, visibility::routes(client.clone(), desk), identity, async || visibility::verifier(&client).await) => result,
+        result = serve_tls(visible, aggregated, identity, async || visibility::verifier(&client).await) => result,
         result = axum_server::from_tcp(health)?.serve(probes.into_make_service()) => Ok(result?),
     }
 }

@@ -92,6 +92,12 @@ queue:
   # Serves visibility.kueue.x-k8s.io, which needs the API server's aggregation layer.
   visibility: true
 
+dashboard:
+  # Serves the page that `berth dashboard` opens, which needs the API server's aggregation layer: docs/dashboard.md.
+  enabled: true
+  # Whose members may open it. Each sees only what they may list.
+  groups: ["system:authenticated"]
+
 # For a cluster that sends jobs to others: docs/fleet.md. Kueue's own settings go in queue.config.multiKueue.
 fleet:
   # How long a job waits for a worker's new nodes, before it goes elsewhere.

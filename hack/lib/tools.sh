@@ -44,6 +44,7 @@ origin() {
     busybox) echo "apt busybox-static" ;;
     pgrep) echo "conda procps-ng" ;;
     prometheus | promtool) echo "apt prometheus" ;;
+    chromedriver) echo "apt chromium-driver" ;;
     ethtool) echo "apt ethtool" ;;
     ip | ss) echo "apt iproute2" ;;
     iptables | iptables-save | iptables-restore) echo "apt iptables" ;;
@@ -104,6 +105,12 @@ from_recent_apt() {
 expose() {
   local file libraries
   libraries=$tools/debs/usr/lib/$(uname -m)-linux-gnu
+  # The driver finds the browser beside itself, and both need the libraries that came with them.
+  file=$tools/debs/usr/lib/chromium/$1
+  if [[ $1 == chromedriver && -x $file ]]; then
+    printf '#!/bin/sh\nLD_LIBRARY_PATH=%q exec %q "$@"\n' "$libraries:$libraries/pulseaudio" "$file" >"$tools/bin/$1"
+    chmod +x "$tools/bin/$1" && return
+  fi
   for file in "$tools"/conda/{bin,lib/cni}/"$1" "$tools"/debs/{usr/,}{s,}bin/"$1"; do
     [[ -x $file ]] && ln -sf "$file" "$tools/bin/$1" && return
   done

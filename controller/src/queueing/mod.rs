@@ -25,7 +25,7 @@ use berth_planner::Key;
 use futures::{StreamExt, stream};
 use kube::{Client, runtime::watcher::Config as Filter};
 pub use lifecycle::BY_CHECK;
-pub use model::{Charge, Model, Waiting};
+pub use model::{Census, Charge, Model, Waiting};
 pub use sizing::check_name as check_profile_name;
 pub use steering::{BY_NO_NODES, BY_NODES};
 use tokio::{

@@ -124,7 +124,7 @@ async fn authorize(
     review.status.filter(|status| status.allowed).map(drop).ok_or_else(refusal)
 }
 
-fn failure(code: StatusCode, message: &str) -> (StatusCode, Json<Value>) {
+pub fn failure(code: StatusCode, message: &str) -> (StatusCode, Json<Value>) {
     let reason = code.canonical_reason().unwrap_or_default().replace(' ', "");
     let status = json!({ "apiVersion": "v1", "kind": "Status", "status": "Failure", "code": code.as_u16(), "reason": reason, "message": message });
     (code, Json(status))

@@ -76,6 +76,9 @@ spec:
             {{- if not .Values.queue.enabled }}
             - --no-queue
             {{- end }}
+            {{- if not (include "berth.hasDashboard" .) }}
+            - --no-dashboard
+            {{- end }}
           volumeMounts:
             - {name: config, mountPath: /etc/berth, readOnly: true}
             {{- if .Values.fleet.kubeconfigVolume }}

@@ -15,6 +15,8 @@ pub struct Fill {
     pub allocated: f64,
     /// Free on nodes that are in use, and of no use to the pods that have been seen, on average over those.
     pub stranded: f64,
+    /// Those that have cards.
+    pub nodes: usize,
     pub nodes_in_use: usize,
     /// A lower bound: the largest nodes would have to be filled to the brim.
     pub fewest_nodes: usize,
@@ -46,6 +48,7 @@ fn fill(shares: &[Share]) -> Fill {
         cards: shares.iter().fold(0.0, |sum, it| sum + it.all[0]),
         allocated: sum(|it| it.used[0]),
         stranded: sum(|it| it.stranded),
+        nodes: shares.len(),
         nodes_in_use: in_use().count(),
         fewest_nodes: (0..3).map(fewest).max().unwrap_or(0),
     }

@@ -199,6 +199,11 @@ impl Planner {
         may
     }
 
+    /// Of all nodes.
+    pub fn fill(&mut self) -> Fill {
+        self.terrain.cluster.fills([crate::Labels::new()].iter()).pop().unwrap_or_default()
+    }
+
     /// Of the nodes that have its labels.
     pub fn fill_by_flavor(&mut self) -> BTreeMap<String, Fill> {
         let fills = self.terrain.cluster.fills(self.flavors.values().map(|it| &it.node_labels));

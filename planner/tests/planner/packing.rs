@@ -99,7 +99,8 @@ fn the_measures_count_what_is_stranded_and_the_fewest_nodes() {
     let mut rig = with_flavor(4, Flavor { packing: Packing::Spread, ..Flavor::default() });
     ["a", "b", "c"].into_iter().for_each(|name| _ = rig.place(name, gang(1, 3, |_| ())));
     // Each node in use has room for one more like those, and two GPUs beyond.
-    let fill = Fill { cards: 32.0, allocated: 9.0, stranded: 6.0, nodes_in_use: 3, fewest_nodes: 2 };
+    let fill = Fill { cards: 32.0, allocated: 9.0, stranded: 6.0, nodes: 4, nodes_in_use: 3, fewest_nodes: 2 };
     assert_eq!(rig.planner.fill_by_flavor()["a"], fill);
-    assert_eq!(rig.planner.fill_by_queue()["q"], Fill { cards: 24.0, ..fill });
+    assert_eq!(rig.planner.fill(), fill);
+    assert_eq!(rig.planner.fill_by_queue()["q"], Fill { cards: 24.0, nodes: 3, ..fill });
 }

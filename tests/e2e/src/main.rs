@@ -6,6 +6,7 @@ mod alpha;
 mod command_line;
 mod controller;
 mod crashes;
+mod dashboard;
 mod devices;
 mod faults;
 mod fleet;

@@ -1,5 +1,6 @@
 //! What the controller remembers: the planner, and a record of each object that it writes to.
 
+mod census;
 mod cluster;
 mod consolidation;
 mod fleet;
@@ -25,6 +26,7 @@ use std::{
 
 use berth_api::kueue::{CheckRule, StopPolicy};
 use berth_planner::{Key, Planner, Time};
+pub use census::Census;
 pub use fleet::Charge;
 pub use waiting::Waiting;
 

@@ -40,4 +40,10 @@ impl Model {
         });
         Some(waiting.collect())
     }
+
+    /// The places, from 0, of the first workloads in each ClusterQueue's line.
+    pub fn places(&self, limit: usize) -> BTreeMap<Key, usize> {
+        let lines = self.cluster_queues.keys().map(|name| self.planner.line(name).take(limit));
+        lines.flat_map(|line| line.map(|it| it.workload.clone()).zip(0..)).collect()
+    }
 }

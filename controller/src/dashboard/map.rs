@@ -1,0 +1,89 @@
+//! The nodes, cut down to what the map draws.
+
+use std::collections::BTreeMap;
+
+use berth_overview::{Accelerator, Amount, Holder, Node};
+use serde::Serialize;
+use serde_with::skip_serializing_none;
+
+use super::filter::Filter;
+
+const MAX_NODES: usize = 2000;
+
+#[derive(Serialize)]
+pub struct Map {
+    /// On how many cards each has a pod, whatever the filter. Cards name them by their index.
+    teams: Vec<(String, usize)>,
+    /// The first of those that match.
+    nodes: Vec<Row>,
+    matches: usize,
+}
+
+#[skip_serializing_none]
+#[derive(Serialize)]
+struct Row {
+    name: String,
+    block: Option<String>,
+    rack: Option<String>,
+    ailment: Option<&'static str>,
+    cards: Vec<Card>,
+}
+
+/// How much is allocated, its teams, its load, whether it is healthy, and whether it matches. A list, as there are thousands.
+#[derive(Serialize)]
+struct Card(Amount, Vec<usize>, Option<i32>, bool, bool);
+
+/// One whose agent can find no accelerator is worth a look too.
+pub fn is_shown(node: &Node) -> bool {
+    !node.accelerators.is_empty() || !node.troubles.is_empty()
+}
+
+pub fn ailment(node: &Node) -> Option<&'static str> {
+    let all = [(!node.ready, "not ready"), (node.cordoned, "cordoned"), (!node.troubles.is_empty(), "degraded")];
+    all.into_iter().find_map(|(is_so, word)| is_so.then_some(word))
+}
+
+fn teams(card: &Accelerator) -> Vec<&str> {
+    let mut all = Vec::from_iter(card.holders.iter().map(|it| it.cluster_queue.as_deref().unwrap_or(&it.namespace)));
+    all.sort_unstable();
+    all.dedup();
+    all
+}
+
+fn node_words(node: &Node) -> impl Iterator<Item = &str> {
+    let places = [&node.block, &node.rack, &node.clique].into_iter().filter_map(Option::as_deref);
+    places.chain([&*node.name]).chain(ailment(node).map(|it| -> &str { it }))
+}
+
+fn card_words(card: &Accelerator) -> impl Iterator<Item = &str> {
+    fn of_holder(it: &Holder) -> [Option<&str>; 4] {
+        [Some(&it.namespace), Some(&it.pod), it.job.as_deref(), it.cluster_queue.as_deref()]
+    }
+    let own =
+        [Some(&*card.product), Some(&*card.layout), card.fault.as_deref(), (!card.healthy).then_some("unhealthy")];
+    own.into_iter().chain(card.holders.iter().flat_map(of_holder)).flatten()
+}
+
+pub fn map(nodes: &[Node], filter: &Filter) -> Map {
+    let mut counts = BTreeMap::<&str, usize>::new();
+    nodes.iter().flat_map(|it| &it.accelerators).flat_map(teams).for_each(|it| *counts.entry(it).or_default() += 1);
+    let names = Vec::from_iter(counts.keys().copied());
+    let row = |node: &Node| {
+        let card = |it: &Accelerator| {
+            let teams = teams(it).into_iter().filter_map(|team| names.binary_search(&team).ok()).collect();
+            Card(it.allocated, teams, it.load, it.healthy, filter.accepts(node_words(node).chain(card_words(it))))
+        };
+        let cards = Vec::from_iter(node.accelerators.iter().map(card));
+        (cards.iter().any(|it| it.4) || filter.accepts(node_words(node))).then(|| Row {
+            name: node.name.clone(),
+            block: node.block.clone(),
+            rack: node.rack.clone().or_else(|| node.clique.clone()),
+            ailment: ailment(node),
+            cards,
+        })
+    };
+    let mut rows = nodes.iter().filter(|it| is_shown(it)).filter_map(row);
+    let nodes = Vec::from_iter(rows.by_ref().take(MAX_NODES));
+    let teams = counts.iter().map(|(name, count)| ((*name).into(), *count)).collect();
+    Map { teams, matches: nodes.len() + rows.count(), nodes }
+}

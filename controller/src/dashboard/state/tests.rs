@@ -1,0 +1,91 @@
+use berth_api::names::{GPU_DRIVER, INVENTORY_ANNOTATION};
+use serde_json::{Value, json};
+
+use super::*;
+
+const TABS: [&str; 5] = ["map", "queues", "jobs", "history", "fleet"];
+
+fn node(name: &str) -> Value {
+    let cards = ["gpu-0", "gpu-1"].map(|name| json!({ "name": name, "healthy": true }));
+    let inventory = json!({ "types": [{ "model": {}, "attributes": {} }], "accelerators": cards }).to_string();
+    json!({ "kind": "Node", "metadata": { "name": name, "annotations": { INVENTORY_ANNOTATION: inventory } } })
+}
+
+fn object(kind: &str, namespace: &str, name: &str, spec: Value) -> Value {
+    json!({ "kind": kind, "metadata": { "namespace": namespace, "name": name }, "spec": spec })
+}
+
+fn workload(namespace: &str, name: &str) -> Value {
+    object("Workload", namespace, name, json!({ "queueName": "lq", "podSets": [] }))
+}
+
+/// A queue, a job that waits, and a pod on a card of the node `n`.
+fn team(name: &str, card: &str) -> [Value; 3] {
+    let device = json!({ "request": "r", "driver": GPU_DRIVER, "pool": "n", "device": card });
+    let mut claim = object("ResourceClaim", name, "claim", json!({}));
+    claim["status"] = json!({
+        "allocation": { "devices": { "results": [device] } },
+        "reservedFor": [{ "resource": "pods", "name": format!("{name}-pod"), "uid": "u" }],
+    });
+    [object("LocalQueue", name, "lq", json!({ "clusterQueue": "cq" })), workload(name, &format!("{name}-job")), claim]
+}
+
+fn snapshot(manifests: impl IntoIterator<Item = Value>) -> Snapshot {
+    let mut snapshot = Snapshot::default();
+    snapshot.objects = Objects::of(manifests).into();
+    snapshot.places = std::sync::Arc::new([(Key::new("own", "own-job"), 4)].into());
+    snapshot
+}
+
+/// To list every kind there, and these too.
+fn rights(namespace: &str, more: &[(Right, &str)]) -> Rights {
+    let mut rights = Rights::default();
+    let kinds = KINDS.into_iter().filter(|it| namespace.is_empty() || it.is_namespaced());
+    rights.extend(kinds.map(|it| (Right::List(it), namespace.into())));
+    rights.extend(more.iter().map(|(right, namespace)| (*right, (*namespace).into())));
+    rights
+}
+
+fn shown(snapshot: &Snapshot, rights: &Rights, wish: Value) -> Value {
+    json!(build(snapshot, "user", rights, &serde_json::from_value(wish).unwrap()))
+}
+
+#[test]
+fn what_a_viewer_may_not_list_changes_nothing_that_they_are_shown() {
+    let own = [&team("own", "gpu-0")[..], &[node("n")]].concat();
+    let others = [object("ClusterQueue", "", "cq", json!({})), object("Cohort", "", "all", json!({}))];
+    let (alone, among) = (snapshot(own.clone()), snapshot([&own[..], &team("other", "gpu-1"), &others].concat()));
+    let (narrow, wide) = (rights("own", &[(Right::List(Kind::Node), "")]), rights("", &[]));
+    for wish in TABS.map(|tab| json!({ "tab": tab, "node": "n" })) {
+        assert_eq!(shown(&alone, &narrow, wish.clone()), shown(&among, &narrow, wish.clone()));
+        assert_ne!(shown(&alone, &wide, wish.clone()), shown(&among, &wide, wish));
+    }
+    let state = shown(&among, &narrow, json!({}));
+    assert_eq!(state["map"]["teams"], json!([["own", 1]]));
+    assert_eq!([state["hardware"].get("allocated"), state["hardware"].get("free")], [None, None]);
+    assert_eq!(shown(&among, &narrow, json!({ "filter": "other-pod" }))["map"]["matches"], 0);
+    assert_eq!(shown(&among, &wide, json!({ "filter": "OTHER-pod" }))["map"]["matches"], 1);
+}
+
+#[test]
+fn a_place_in_line_takes_the_right_to_ask_for_it() {
+    let snapshot = snapshot(team("own", "gpu-0"));
+    let place = |more| shown(&snapshot, &rights("own", more), json!({}))["jobs"]["rows"][0]["position"].clone();
+    assert_eq!(json!([place(&[]), place(&[(Right::LocalLines, "own")])]), json!([null, 5]));
+}
+
+#[test]
+fn a_large_cluster_is_shown_a_page_at_a_time() {
+    let queue = |at| object("LocalQueue", "own", &format!("lq-{at}"), json!({ "clusterQueue": "cq" }));
+    let many = (0..2010).flat_map(|at| [node(&format!("n{at}")), workload("own", &format!("job-{at}")), queue(at)]);
+    let snapshot = snapshot(many.chain([object("ClusterQueue", "", "cq", json!({}))]));
+    let size = |wish, view: &str, list: &str| {
+        let state = shown(&snapshot, &rights("", &[]), wish);
+        json!([state[view][list].as_array().unwrap().len(), state[view]["matches"]])
+    };
+    assert_eq!(size(json!({}), "map", "nodes"), json!([2000, 2010]));
+    assert_eq!(size(json!({ "tab": "jobs" }), "jobs", "rows"), json!([50, 2010]));
+    assert_eq!(size(json!({ "tab": "jobs", "offset": usize::MAX }), "jobs", "rows"), json!([10, 2010]));
+    assert_eq!(size(json!({ "tab": "queues" }), "queues", "rows"), json!([500, 2011]));
+    assert_eq!(size(json!({ "tab": "queues", "filter": "lq-2009" }), "queues", "rows"), json!([2, 2]));
+}

@@ -1,0 +1,52 @@
+//! The dashboard, all the way: Chromium, `berth dashboard`, the API server and the controller.
+
+mod access;
+mod browser;
+mod page;
+mod scale;
+
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    process::{Command, Stdio},
+};
+
+use serde_json::Value;
+use tempfile::NamedTempFile;
+
+use crate::rig::{Background, Cluster, built, comes_to_say};
+
+const PAGES: &str = "/apis/dashboard.berth.dev/v1alpha1/pages";
+
+/// `berth dashboard`, until it is dropped.
+struct Dashboard {
+    url: String,
+    _process: Background,
+    _kubeconfig: NamedTempFile,
+}
+
+/// As the administrator, or as the user whom they impersonate.
+fn command(cluster: &Cluster, user: Option<&str>) -> (Command, NamedTempFile) {
+    let mut config: Value = serde_json::from_str(&cluster.kubectl("config view --raw -o json")).unwrap();
+    config["users"][0]["user"]["as"] = user.into();
+    let kubeconfig = NamedTempFile::new().unwrap();
+    fs::write(&kubeconfig, config.to_string()).unwrap();
+    let mut command = Command::new(built("berth"));
+    command.arg("--kubeconfig").arg(kubeconfig.path()).arg("dashboard").env("NO_PROXY", "*");
+    (command, kubeconfig)
+}
+
+impl Dashboard {
+    fn start(cluster: &Cluster, user: Option<&str>) -> Self {
+        let (mut command, kubeconfig) = command(cluster, user);
+        Self::of(cluster, command.arg("--no-open"), kubeconfig)
+    }
+
+    fn of(cluster: &Cluster, command: &mut Command, _kubeconfig: NamedTempFile) -> Self {
+        // The API server may have yet to see that the controller is up.
+        comes_to_say(|| cluster.try_kubectl(&format!("get --raw {PAGES}/index.html")).unwrap_or_default(), "Berth");
+        let mut process = Background(command.stdout(Stdio::piped()).spawn().unwrap());
+        let url = BufReader::new(process.0.stdout.take().unwrap()).lines().next().expect("it prints its address");
+        Self { url: url.unwrap(), _process: process, _kubeconfig }
+    }
+}
