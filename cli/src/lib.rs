@@ -1,6 +1,7 @@
 //! `berth`, the command line. It reads and writes only through the API server, as its caller.
 
 mod cluster;
+mod dashboard;
 mod doctor;
 mod fleet;
 mod init;
@@ -68,6 +69,8 @@ enum Command {
     Savings(show::savings::Arguments),
     /// Lists the clusters that this one sends jobs to, with their capacity and prices.
     Fleet(fleet::Arguments),
+    /// Opens a live page of the nodes, queues and jobs that you may see.
+    Dashboard(dashboard::Arguments),
     /// Prints flavors and queues that fit the cluster's nodes.
     Init(init::Arguments),
     /// Checks the cluster and Berth's part in it, and gives the fix for each finding.
@@ -101,6 +104,7 @@ async fn run(command: Command, cluster: &Cluster) -> Result<Outcome> {
         Command::Topology(it) => show::topology::run(cluster, &it).await?,
         Command::Savings(it) => show::savings::run(cluster, &it).await?,
         Command::Fleet(it) => fleet::run(cluster, &it).await?,
+        Command::Dashboard(it) => dashboard::run(cluster, &it).await?,
         Command::Init(it) => init::run(cluster, &it).await?,
         Command::Simulate(it) => simulate::run(it)?,
         Command::Completion { shell } => {

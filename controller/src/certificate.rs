@@ -57,6 +57,8 @@ pub struct Keeper {
     /// The Secret to copy from.
     source: Option<String>,
     serving: Option<Vec<u8>>,
+    /// Between looks. It follows the certificate being served, which may have been issued under other settings.
+    pause: Duration,
     /// The certificate that the API server had been told of at the last look.
     announced: Option<Vec<u8>>,
 }
@@ -71,6 +73,7 @@ impl Keeper {
             lifetime,
             source,
             serving: None,
+            pause: Duration::ZERO,
             announced: None,
         }
     }
@@ -78,9 +81,7 @@ impl Keeper {
     /// Waits until there is a certificate to serve, or a new one.
     pub async fn next(&mut self) -> Identity {
         loop {
-            if self.serving.is_some() {
-                sleep((self.lifetime / 30).min(Duration::from_secs(20))).await;
-            }
+            sleep(self.pause).await;
             match timeout(Duration::from_secs(10), self.look()).await.context("timed out").flatten() {
                 Ok(Some(identity)) => return identity,
                 Ok(None) => {}
@@ -137,7 +138,7 @@ impl Keeper {
         if self.serving == certificate || self.serving.is_some() && !settled {
             return Ok(None);
         }
-        self.serving = certificate;
+        (self.serving, self.pause) = (certificate, pause(&secret, self.lifetime));
         Identity::of(&secret).map(Some)
     }
 
@@ -217,11 +218,21 @@ pub fn provider() -> Arc<CryptoProvider> {
     ring::default_provider().into()
 }
 
-fn is_due(secret: &Secret, now: OffsetDateTime, lifetime: Duration) -> bool {
+/// When it was issued, and the shorter of its lifetime and the one that is wanted now.
+fn life(secret: &Secret, wanted: Duration) -> Option<(OffsetDateTime, Duration)> {
     let time = |name| OffsetDateTime::from_unix_timestamp(str::from_utf8(field(secret, name)).ok()?.parse().ok()?).ok();
-    let Some((issued, expires)) = time(ISSUED).zip(time(EXPIRES)) else { return true };
-    let lifetime = (expires - issued).unsigned_abs().min(lifetime);
-    now - issued >= lifetime * 2 / 3 || Identity::of(secret).is_err()
+    let (issued, expires) = time(ISSUED).zip(time(EXPIRES))?;
+    Some((issued, (expires - issued).unsigned_abs().min(wanted)))
+}
+
+fn is_due(secret: &Secret, now: OffsetDateTime, wanted: Duration) -> bool {
+    life(secret, wanted).is_none_or(|(issued, lifetime)| now - issued >= lifetime * 2 / 3)
+        || Identity::of(secret).is_err()
+}
+
+fn pause(secret: &Secret, wanted: Duration) -> Duration {
+    let lifetime = life(secret, wanted).map_or(wanted, |it| it.1);
+    (lifetime / 30).clamp(Duration::from_millis(100), Duration::from_secs(20))
 }
 
 fn issue(secret: &mut Secret, host: &str, now: OffsetDateTime, lifetime: Duration) -> Result<()> {
@@ -279,6 +290,13 @@ mod tests {
         assert!(is_due(&secret, now + 2 * DAY, 3 * DAY));
         secret.data.as_mut().unwrap().insert(KEY.into(), ByteString(b"damaged".into()));
         assert!(is_due(&secret, now, 90 * DAY));
+    }
+
+    #[test]
+    fn a_short_lived_certificate_is_watched_closely_whatever_is_wanted_now() {
+        let mut secret = Secret::default();
+        issue(&mut secret, "host", OffsetDateTime::now_utc(), Duration::from_secs(30)).unwrap();
+        assert_eq!([&secret, &issued("host")].map(|it| pause(it, 90 * DAY).as_secs()), [1, 20]);
     }
 
     fn issued(host: &str) -> Secret {

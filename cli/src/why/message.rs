@@ -12,7 +12,10 @@ const BRIEF: usize = 80;
 #[derive(Debug, PartialEq)]
 pub enum Clause<'a> {
     /// The amount that is missing is left out: a message is not written again when only that has changed.
-    InUse { flavor: &'a str, resource: &'a str },
+    InUse {
+        flavor: &'a str,
+        resource: &'a str,
+    },
     /// The queue can never have more than this.
     Over {
         flavor: &'a str,
@@ -34,8 +37,9 @@ impl<'a> Clause<'a> {
             let (resource, rest) = text.strip_prefix(start)?.split_once(" in flavor ")?;
             rest.split_once(", ").map(|(flavor, rest)| (flavor, resource, rest))
         };
-        let in_use = slot("insufficient unused quota for ").map(|(flavor, resource, _)| Self::InUse { flavor, resource });
-let over = slot("insufficient quota for ").and_then(|(flavor, resource, rest)| {
+        let in_use =
+            slot("insufficient unused quota for ").map(|(flavor, resource, _)| Self::InUse { flavor, resource });
+        let over = slot("insufficient quota for ").and_then(|(flavor, resource, rest)| {
             Some(Self::Over {
                 flavor,
                 resource,
@@ -53,7 +57,7 @@ let over = slot("insufficient quota for ").and_then(|(flavor, resource, rest)| {
     pub fn say(&self) -> String {
         match *self {
             Self::InUse { flavor, resource } => format!("{flavor}: too little of the quota for {resource} is free"),
-Self::Over { flavor, resource, most } => {
+            Self::Over { flavor, resource, most } => {
                 format!("{flavor}: its queue can never have over {}", words::amount(most, resource))
             }
             Self::NoRoom { flavor, lack } => {

@@ -36,14 +36,20 @@ pub fn explain(evidence: &Evidence, workload: &Workload, clauses: &[Clause<'_>],
                 let needed = workload.requests.get(resource).copied().unwrap_or_default();
                 // What seems free may be kept for a job that preempts.
                 let free = available(&slot.path, flavor, resource).filter(|it| *it < needed);
-                let gap = |free: Amount| format!("{flavor}: it can have {} now, so it is short of {}", free.show(resource), slot.amount(needed.less(free)));
+                let gap = |free: Amount| {
+                    format!(
+                        "{flavor}: it can have {} now, so it is short of {}",
+                        free.show(resource),
+                        slot.amount(needed.less(free))
+                    )
+                };
                 it.note("Quota", free.map(gap).into_iter().chain(slot.describe()));
                 if std::mem::take(&mut is_first) {
                     let holders = slot.holders();
                     slot.name(&holders, it);
                     match free {
                         Some(free) => slot.advise(workload, &holders, needed.less(free), it),
-                        None => it.suggest("Wait for running jobs to end, or ask for less, or have the quota raised."),
+                        None => ["Wait for running jobs to end.", "Ask for less, or have the quota raised."].into_iter().for_each(|remedy| it.suggest(remedy)),
                     }
                 }
             }
@@ -72,8 +78,13 @@ impl<'a> Slot<'a> {
 
     fn describe(&self) -> Vec<String> {
         if self.path.is_empty() {
-            let local = self.evidence.workload().and_then(|own| self.evidence.queues.iter().find(|it| it.name == own.local_queue));
-            let used = local.and_then(|it| Some(format!("{}: its LocalQueue uses {}. ", self.flavor, self.amount(self.of(it)?.used))));
+            let local = self
+                .evidence
+                .workload()
+                .and_then(|own| self.evidence.queues.iter().find(|it| it.name == own.local_queue));
+            let used = local.and_then(|it| {
+                Some(format!("{}: its LocalQueue uses {}. ", self.flavor, self.amount(self.of(it)?.used)))
+            });
             return vec![used.unwrap_or_default() + "You may not see the ClusterQueue"];
         }
         let each = self.path.iter().rev().filter_map(|branch| {

@@ -4079,6 +4079,11 @@ spec:
                     since:
                       format: date-time
                       type: string
+                    usedBytes:
+                      description: At the last sample.
+                      format: int64
+                      nullable: true
+                      type: integer
                     utilization:
                       description: Since the last report, divided among the pods that use the card.
                       format: int32

@@ -17,7 +17,8 @@ fn account(branch: &Branch, flavor: &str, resource: &str) -> Account {
     let Some(it) = branch.quota(flavor, resource) else { return Account::default() };
     let (mut quota, mut used) = (it.nominal.unwrap_or_default().0, it.used.0);
     for member in branch.members.iter().filter(|it| it.kind != Kind::LocalQueue) {
-        let (all, own) = (member.quota(flavor, resource).cloned().unwrap_or_default(), account(member, flavor, resource));
+        let (all, own) =
+            (member.quota(flavor, resource).cloned().unwrap_or_default(), account(member, flavor, resource));
         quota = quota.saturating_sub(all.nominal.unwrap_or_default().0) + (own.quota - own.kept);
         used = used.saturating_sub(all.used.0) + own.used.saturating_sub(own.kept);
     }
@@ -47,7 +48,8 @@ mod tests {
         let queue = |name: &str, used: u32, mut quota: Value| {
             (quota["name"], quota["nominalQuota"]) = (json!("gpu"), json!(8));
             let groups = json!([{ "coveredResources": ["gpu"], "flavors": [{ "name": "any", "resources": [quota] }] }]);
-            let status = json!({ "flavorsReservation": [{ "name": "any", "resources": [{ "name": "gpu", "total": used }] }] });
+            let status =
+                json!({ "flavorsReservation": [{ "name": "any", "resources": [{ "name": "gpu", "total": used }] }] });
             let spec = json!({ "cohortName": "lab", "resourceGroups": groups });
             json!({ "kind": "ClusterQueue", "metadata": { "name": name }, "spec": spec, "status": status })
         };
@@ -56,7 +58,8 @@ mod tests {
             queue("modest", 7, json!({ "borrowingLimit": 1 })),
             queue("open", 6, json!({})),
         ]));
-        let free = |name| available(&roots[0].path_to(Kind::ClusterQueue, name).unwrap(), "any", "gpu").unwrap().show("");
+        let free =
+            |name| available(&roots[0].path_to(Kind::ClusterQueue, name).unwrap(), "any", "gpu").unwrap().show("");
         assert_eq!(["miser", "modest", "open"].map(free), ["10", "2", "5"]);
     }
 }

@@ -109,7 +109,13 @@ fn each_cause_is_told(stage: &Stage) {
     comes_to_tell(
         stage,
         "why greedy",
-        &["2nd of 2 in line", "it can have 6 now, so it is short of 2 GPUs", "uses 10 of its 16 GPUs", "job/left in", "from 16 to 18"],
+        &[
+            "2nd of 2 in line",
+            "it can have 6 now, so it is short of 2 GPUs",
+            "uses 10 of its 16 GPUs",
+            "job/left in",
+            "from 16 to 18",
+        ],
     );
     comes_to_tell(stage, "why jobs.batch typo", &["Did you mean main? kubectl label --overwrite job/typo"]);
     comes_to_tell(stage, "why job/unpulled", &["its image cannot be pulled", "ErrImageNeverPull"]);

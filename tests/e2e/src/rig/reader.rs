@@ -52,9 +52,10 @@ pub fn get(kubeconfig: &str, namespace: &str, what: &str) -> Option<Value> {
 
 impl Reader {
     async fn open(file: &str) -> Option<Self> {
-        let mut config = Config::from_custom_kubeconfig(Kubeconfig::from_yaml(file).ok()?, &KubeConfigOptions::default())
-            .await
-            .ok()?;
+        let mut config =
+            Config::from_custom_kubeconfig(Kubeconfig::from_yaml(file).ok()?, &KubeConfigOptions::default())
+                .await
+                .ok()?;
         config.proxy_url = None;
         let client = Client::try_from(config).ok()?;
         let (core, others) =
