@@ -26,18 +26,6 @@ pub fn count(number: impl Display, noun: &str) -> String {
     format!("{number} {noun}{}", if number == "1" { "" } else { "s" })
 }
 
-/// `8 GPUs`, `64Gi of memory`.
-pub fn amount(amount: Amount, resource: &str) -> String {
-    let number = amount.show(resource);
-    match resource {
-        berth_layout::GPU_RESOURCE => count(number, "GPU"),
-        berth_layout::TPU_RESOURCE => count(number, "TPU chip"),
-        "cpu" => count(number, "CPU"),
-        "pods" => count(number, "pod"),
-        _ => format!("{number} of {resource}"),
-    }
-}
-
 pub fn bytes(bytes: impl TryInto<u128>) -> String {
     Amount(bytes.try_into().unwrap_or(0).saturating_mul(1000)).show("memory")
 }

@@ -17,7 +17,7 @@ use kube::{
     core::DeserializeGuard,
     runtime::{
         WatchStreamExt,
-        watcher::{Config, Event, watcher},
+        watcher::{Config, Error, Event, watcher},
     },
 };
 use serde::de::DeserializeOwned;
@@ -58,8 +58,12 @@ where
                 tracing::error!(kind = %K::kind(&kind), key = %key(object.meta()), "{note}");
                 tokio::spawn(async move { recorder.tell(about, Severity::Warning, "Unreadable", &note).await });
             }
-            let event = event
-                .inspect_err(|error| tracing::warn!(kind = %K::kind(&kind), error = describe(error), "watch failed"));
+            // One that has expired is only listed again.
+            if let Err(error) = &event
+                && !matches!(error, Error::WatchError(status) if status.code == 410)
+            {
+                tracing::warn!(kind = %K::kind(&kind), error = describe(error), "watch failed");
+            }
             stream::iter(event.map(|event| tracker.changes(event)).unwrap_or_default())
         },
     )

@@ -123,7 +123,7 @@ expose() {
 }
 
 need_tools() {
-  local program from missing=() conda=() apt=() recent=()
+  local program from lock missing=() conda=() apt=() recent=()
   for program in "$@"; do
     usable "$program" && continue
     missing+=("$program")
@@ -139,6 +139,8 @@ need_tools() {
       "the tests Prometheus; on Fedora: sudo dnf install containerd busybox iproute iptables-nft"
   fi
   mkdir -p "$tools/bin"
+  # Two commands at once would unpack over each other.
+  exec {lock}>"$tools/lock" && flock "$lock"
   ((${#conda[@]} == 0)) || from_conda "${conda[@]}"
   ((${#recent[@]} == 0)) || from_recent_apt "${recent[@]}"
   ((${#apt[@]} == 0)) || from_apt "${apt[@]}"
@@ -147,6 +149,7 @@ need_tools() {
     hash -r
     usable "$program" || die "the $program of this system's packages is too old: put a newer one on PATH"
   done
+  exec {lock}>&-
 }
 
 # Unpacks an emulator and a kernel, and names their folder in BERTH_VM_PACKAGES.

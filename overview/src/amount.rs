@@ -28,6 +28,18 @@ impl Amount {
         Self(self.0.saturating_sub(other.0))
     }
 
+    /// `8 GPUs`, `64Gi of memory`.
+    pub fn say(self, resource: &str) -> String {
+        let noun = match resource {
+            berth_layout::GPU_RESOURCE => "GPU",
+            berth_layout::TPU_RESOURCE => "TPU chip",
+            "cpu" => "CPU",
+            "pods" => "pod",
+            _ => return format!("{} of {resource}", self.show(resource)),
+        };
+        format!("{} {noun}{}", self.show(resource), if self == Self::ONE { "" } else { "s" })
+    }
+
     /// Bytes are rounded to a tenth of their unit. All else is exact.
     pub fn show(self, resource: &str) -> String {
         let decimal = |millis: u128| {

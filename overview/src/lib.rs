@@ -9,12 +9,14 @@
 
 mod amount;
 mod digests;
+mod message;
 mod mirror;
 mod objects;
 mod views;
 
 pub use amount::Amount;
-pub use digests::{Check, Machine, Pod, Said, State, Workload};
+pub use digests::{Blocker, Check, Machine, Pod, Said, State, Workload};
+pub use message::{Clause, causes, clauses};
 pub use mirror::{Mirror, Source};
 pub use objects::{Key, Kind, Objects, named};
 pub use views::*;

@@ -22,6 +22,7 @@ use berth_proto::{
         registration_server::{Registration, RegistrationServer},
     },
 };
+use tokio::sync::Notify;
 use tonic::{Request, Response, Status, async_trait, service::Routes};
 
 use super::{dra_health::Reporter, listen, replaced};
@@ -41,6 +42,7 @@ struct Plugin {
     agent: Arc<Agent>,
     driver: Driver,
     endpoint: PathBuf,
+    refused: Arc<Notify>,
 }
 
 pub async fn serve(agent: Arc<Agent>, driver: Driver) -> Result<()> {
@@ -51,7 +53,7 @@ pub async fn serve(agent: Arc<Agent>, driver: Driver) -> Result<()> {
     let (kubelet, name) = (&agent.arguments.kubelet_dir, driver.name());
     let (endpoint, registry) =
         (kubelet.join(format!("plugins/{name}/dra.sock")), kubelet.join(format!("plugins_registry/{name}-reg.sock")));
-    let plugin = Plugin { agent, driver, endpoint: endpoint.clone() };
+    let plugin = Plugin { agent, driver, endpoint: endpoint.clone(), refused: Arc::default() };
     let is_served =
         |view: &View| if driver == Driver::Nic { nics::are_served(&plugin.agent, view) } else { Some(true) };
     let becomes = |served| plugin.agent.wait_for(move |view| (is_served(view) == Some(served)).then_some(()));
@@ -72,6 +74,8 @@ pub async fn serve(agent: Arc<Agent>, driver: Driver) -> Result<()> {
                 ours.iter().filter(|(socket, it)| files::identity(socket) == *it).try_for_each(|it| files::remove(it.0))?;
                 continue;
             }
+            // It tries again only for a new socket. After a quick restart it may refuse one for being registered already.
+            () = async { plugin.refused.notified().await; tokio::time::sleep(POLL).await } => continue,
             result = dra => result?,
             result = registration => result?,
             () = replaced(&endpoint, POLL) => {}
@@ -104,7 +108,8 @@ impl Registration for Plugin {
             tracing::info!(driver, "registered with the kubelet");
             self.agent.readiness.reach(Milestone::Registered(self.driver));
         } else {
-            tracing::error!(driver, error, "the kubelet refused the driver");
+            tracing::error!(driver, error, "the kubelet refused the driver, which will be offered again");
+            self.refused.notify_one();
         }
         Ok(Response::new(Empty {}))
     }

@@ -12,12 +12,12 @@ use crate::{
     cluster::{Cluster, Session},
     line,
     output::{Output, View},
-    page::{Page, Text, Tone, row},
-    why,
+    page::{Page, Text, Tone, row, tame},
 };
 
 /// Those further back in a LocalQueue are shown with no place.
 const MOST_PLACES: usize = 1000;
+const BRIEF: usize = 80;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -75,7 +75,10 @@ async fn place(session: &Session, jobs: &mut [Job]) {
 impl View for Jobs {
     fn draw(&self, page: &mut Page) {
         let rows = Vec::from_iter(self.items.iter().map(|it| {
-            let why = it.why.as_ref().filter(|_| !it.state.has_ended());
+            let why = match &it.causes[..] {
+                [first, ..] if !page.is_wide => console::truncate_str(&tame(first), BRIEF, "…").into(),
+                all => all.join("; "),
+            };
             row![
                 if self.namespace.is_none() { &it.namespace } else { "" },
                 &it.name,
@@ -90,7 +93,7 @@ impl View for Jobs {
                 it.cluster.as_deref().unwrap_or_default(),
                 page.age(it.since),
                 &it.workload,
-                why.map(|why| if page.is_wide { why.message.clone() } else { why::briefly(why) }).unwrap_or_default(),
+                if it.state.has_ended() { String::new() } else { why },
             ]
         }));
         let header = [

@@ -2,7 +2,6 @@
 
 mod evidence;
 mod explanation;
-mod message;
 mod names;
 mod pods;
 mod quota;
@@ -19,7 +18,6 @@ use berth_overview::{Kind, Source, State};
 use clap::Args;
 use evidence::Evidence;
 use explanation::Explanation;
-pub use message::briefly;
 use tokio::time::{sleep, timeout};
 
 use crate::{

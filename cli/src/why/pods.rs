@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_overview::{Kind, Said, State};
+use berth_overview::{Blocker, Kind, Said, State};
 
 use super::{Evidence, Explanation, room};
 use crate::words::{self, count};
@@ -61,22 +61,22 @@ pub fn explain(evidence: &Evidence, it: &mut Explanation) {
 }
 
 fn advise(evidence: &Evidence, reason: &str, pod: &str, it: &mut Explanation) {
-    let (summary, remedy) = match reason {
-        "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName" => {
+    let (summary, remedy) = match (Blocker::of(reason), reason) {
+        (Some(Blocker::Image), _) => {
             ("its image cannot be pulled", "Correct the image's name, or its imagePullSecrets.".into())
         }
-        "CreateContainerConfigError" => {
+        (Some(Blocker::Config), _) => {
             ("its containers lack something", "Create the Secret or ConfigMap that is named.".into())
         }
-        "CrashLoopBackOff" => (
+        (Some(Blocker::Program), _) => (
             "its program keeps failing",
             format!("Read its last words: {}", evidence.command(&format!("kubectl logs --previous {pod}"))),
         ),
-        "OOMKilled" => return it.suggest("Raise its memory limit."),
-        "Error" => {
+        (_, "OOMKilled") => return it.suggest("Raise its memory limit."),
+        (_, "Error") => {
             return it.suggest(format!("Read its last words: {}", evidence.command(&format!("kubectl logs {pod}"))));
         }
-        "Unschedulable" => {
+        (_, "Unschedulable") => {
             let flavor = evidence.workload().and_then(|it| it.flavors.first()).map(|it| &**it);
             room::survey(evidence, flavor, &room::nodes_of(evidence, flavor), it);
             if it.state == State::Starting && evidence.workload().is_none() {

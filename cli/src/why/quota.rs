@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 
 use berth_api::kueue::PreemptionPolicy;
-use berth_overview::{Amount, Branch, Kind, Quota, Workload, available, named};
+use berth_overview::{Amount, Branch, Clause, Kind, Quota, Workload, available, named};
 
-use super::{Evidence, Explanation, message::Clause};
-use crate::words::{self, count, span};
+use super::{Evidence, Explanation};
+use crate::words::{count, span};
 
 const MOST_HOLDERS: usize = 5;
 
@@ -49,7 +49,9 @@ pub fn explain(evidence: &Evidence, workload: &Workload, clauses: &[Clause<'_>],
                     slot.name(&holders, it);
                     match free {
                         Some(free) => slot.advise(workload, &holders, needed.less(free), it),
-                        None => ["Wait for running jobs to end.", "Ask for less, or have the quota raised."].into_iter().for_each(|remedy| it.suggest(remedy)),
+                        None => ["Wait for running jobs to end.", "Ask for less, or have the quota raised."]
+                            .into_iter()
+                            .for_each(|remedy| it.suggest(remedy)),
                     }
                 }
             }
@@ -69,7 +71,7 @@ pub fn explain(evidence: &Evidence, workload: &Workload, clauses: &[Clause<'_>],
 
 impl<'a> Slot<'a> {
     fn amount(&self, amount: Amount) -> String {
-        words::amount(amount, self.resource)
+        amount.say(self.resource)
     }
 
     fn of(&self, branch: &'a Branch) -> Option<&'a Quota> {

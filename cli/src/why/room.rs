@@ -2,9 +2,9 @@
 
 use std::cmp::Reverse;
 
-use berth_overview::{Amount, Kind, Node, State, Workload, named};
+use berth_overview::{Amount, Clause, Kind, Node, State, Workload, named};
 
-use super::{Evidence, Explanation, message::Clause};
+use super::{Evidence, Explanation};
 use crate::words::{self, count};
 
 const MOST_FAULTS: usize = 5;
@@ -39,7 +39,9 @@ pub fn explain(evidence: &Evidence, workload: &Workload, clauses: &[Clause<'_>],
             });
             it.suggest("An administrator can add nodes that hold it, or let an autoscaler: annotate the flavor berth.dev/capacity=elastic");
         } else if !is_lasting {
-            it.suggest("Wait for running jobs to end.");
+            if !it.remedies.iter().any(|it| it.starts_with("Wait for running jobs")) {
+                it.suggest("Wait for running jobs to end.");
+            }
             let free = survey(evidence, flavor, &nodes, it);
             let is_scattered = needed.0 > 0 && Amount(free as u128 * 1000) >= needed && lack.contains("; the most is");
             if is_scattered && !lack.contains("that has the rest") && it.reason == berth_api::kueue::conditions::NO_ROOM

@@ -1,14 +1,9 @@
 //! Tells where a job stands, and has the modules for each kind of cause add to that.
 
 use berth_api::kueue::{Verdict, conditions::*};
-use berth_overview::{Kind, Said, State, Workload};
+use berth_overview::{Kind, Said, State, Workload, causes, clauses};
 
-use super::{
-    Evidence, Explanation,
-    evidence::last_seen,
-    message::{Clause, clauses},
-    names, pods, quota, room,
-};
+use super::{Evidence, Explanation, evidence::last_seen, names, pods, quota, room};
 use crate::words::{self, count, span};
 
 const MOST_WARNINGS: usize = 3;
@@ -80,7 +75,7 @@ fn basics(evidence: &Evidence, workload: &Workload, it: &mut Explanation) {
     }
     let mut requests = Vec::from_iter(workload.requests.iter().filter(|it| it.1.0 > 0 && it.0 != "pods"));
     requests.sort_by_key(|it| !berth_layout::is_accelerator(it.0));
-    let requests = Vec::from_iter(requests.into_iter().map(|(resource, it)| words::amount(*it, resource)));
+    let requests = Vec::from_iter(requests.into_iter().map(|(resource, it)| it.say(resource)));
     let total = if requests.is_empty() { String::new() } else { format!(", with {} in all", words::list(&requests)) };
     let flavors =
         Some(words::some(&workload.flavors)).filter(|it| !it.is_empty()).map(|it| format!(", of flavor {it}"));
@@ -172,7 +167,7 @@ fn unadmitted(evidence: &Evidence, workload: &Workload, why: &Said, it: &mut Exp
     if why.reason == NO_WORKER {
         it.note("Cause", why.message.split(". ").skip(1).map(Into::into));
     } else if rest.is_none() {
-        it.note("Cause", clauses.iter().map(Clause::say));
+        it.note("Cause", causes(&why.message));
     }
     it.summary = match &*why.reason {
         "" => "Berth has not looked at it yet.",

@@ -54,7 +54,7 @@ pub fn jobs(mut all: Vec<Job>, stage: Stage, filter: &Filter, offset: usize) -> 
             it.cluster.as_ref(),
         ];
         let why = it.why.iter().flat_map(|it| [&it.reason, &it.message]);
-        stage.has(it) && filter.accepts(texts.into_iter().flatten().chain(why).map(String::as_str))
+        stage.has(it) && filter.accepts(texts.into_iter().flatten().chain(why).chain(&it.causes).map(String::as_str))
     });
     all.sort_by_key(|it| (it.state, it.position.unwrap_or(usize::MAX)));
     let matches = all.len();

@@ -13,6 +13,7 @@ fn excuse(excuse: &Excuse) -> &str {
         Excuse::CutOff => "it does not answer",
         Excuse::Silent => "it has not answered yet",
         Excuse::NoRoom => "it has no room",
+        Excuse::NotNominated => "the dispatcher has not nominated it",
         Excuse::TooSmall => "its nodes are too few or too small, and none can be added",
         Excuse::Unsuitable => "its queue has no flavor that the job may use; see the annotation berth.dev/spot",
         Excuse::NoQuota => "this cluster's queue has no quota left for its flavors",

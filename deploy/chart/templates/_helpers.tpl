@@ -95,3 +95,9 @@ allowPrivilegeEscalation: false
 capabilities: {drop: [ALL]}
 seccompProfile: {type: RuntimeDefault}
 {{- end }}
+
+{{/* In CEL, on one line: whether an update changes nothing of a Workload but spec.active. */}}
+{{- define "berth.onlyPauses" -}}
+[dyn(object.spec), dyn(oldObject.spec)].all(spec, spec.all(key, key == "active" || dyn(object.spec)[?key] == dyn(oldObject.spec)[?key]))
+{{- " " }}&& ["labels", "annotations", "ownerReferences", "finalizers"].all(key, dyn(object.metadata)[?key] == dyn(oldObject.metadata)[?key])
+{{- end }}

@@ -13,8 +13,7 @@ aggregationRule:
     {{- end }}
 {{- end }}
 ---
-# Whoever may view a namespace may see why its jobs wait. To change a Workload is to choose its priority, so that is
-# left for the administrator to grant.
+# Whoever may view a namespace may see why its jobs wait.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -52,6 +51,29 @@ rules:
   {{- end }}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [create, update, patch, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  # For `berth stop`. The second verb puts its holders under the policy below.
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [patch, pause]}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: berth-user-workloads}
+spec: {policyName: berth-user-workloads, validationActions: [Deny]}
+---
+# To change anything else in a Workload is to choose its priority or its cost, and RBAC knows no fields.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: berth-user-workloads}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [kueue.x-k8s.io], apiVersions: [v1beta2], resources: [workloads], operations: [UPDATE]}
+  matchConditions:
+    - name: by-a-user
+      expression: authorizer.requestResource.check("pause").allowed() && !authorizer.requestResource.check("update").allowed()
+  validations:
+    - message: you may only stop and resume a Workload, by spec.active; change its job instead
+      expression: >-
+        {{ include "berth.onlyPauses" . }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

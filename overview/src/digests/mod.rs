@@ -7,7 +7,7 @@ mod workload;
 pub use hardware::{Claim, Machine, Nics};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-pub use pod::Pod;
+pub use pod::{Blocker, Pod};
 use serde::Serialize;
 pub use workload::{Check, State, Workload};
 

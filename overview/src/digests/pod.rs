@@ -16,6 +16,26 @@ pub struct Pod {
     pub hindrance: Option<Said>,
 }
 
+#[derive(Clone, Copy)]
+pub enum Blocker {
+    Image,
+    /// A Secret or a ConfigMap.
+    Config,
+    Program,
+}
+
+impl Blocker {
+    /// Of the kubelet's reason for a container that waits.
+    pub fn of(reason: &str) -> Option<Self> {
+        match reason {
+            "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName" => Some(Self::Image),
+            "CreateContainerConfigError" => Some(Self::Config),
+            "CrashLoopBackOff" => Some(Self::Program),
+            _ => None,
+        }
+    }
+}
+
 impl Pod {
     pub fn of(pod: core::Pod) -> Self {
         Self {
@@ -26,6 +46,11 @@ impl Pod {
             node: pod.spec.and_then(|it| it.node_name),
             phase: pod.status.and_then(|it| it.phase).unwrap_or_else(|| "Pending".into()),
         }
+    }
+
+    /// A hindrance that lasts until someone acts.
+    pub fn blocker(&self) -> Option<&Said> {
+        self.hindrance.as_ref().filter(|it| Blocker::of(&it.reason).is_some() && !self.has_ended())
     }
 
     pub fn has_ended(&self) -> bool {

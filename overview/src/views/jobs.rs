@@ -9,9 +9,9 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
-use crate::{Amount, Kind, Objects, Said, State};
+use crate::{Amount, Kind, Objects, Said, State, causes};
 
-pub const JOBS: [Kind; 2] = [Kind::Workload, Kind::LocalQueue];
+pub const JOBS: [Kind; 3] = [Kind::Workload, Kind::LocalQueue, Kind::Pod];
 
 #[skip_serializing_none]
 #[derive(Clone, Debug, Serialize)]
@@ -28,6 +28,8 @@ pub struct Job {
     pub since: Timestamp,
     #[serde(flatten)]
     pub why: Option<Said>,
+    /// Of that message.
+    pub causes: Vec<String>,
     /// Its place in its ClusterQueue's line, from 1. The API server has that apart, so it is for the caller to add.
     pub position: Option<usize>,
     pub pods: u64,
@@ -42,8 +44,17 @@ pub struct Job {
 
 /// By state, then by priority and age.
 pub fn jobs(objects: &Objects) -> Vec<Job> {
+    // By the Workload that has pods which do not run: what blocks one of them, if anything.
+    let mut laggards = BTreeMap::<_, Option<&Said>>::new();
+    for ((namespace, _), pod) in objects.pods.iter().filter(|it| it.1.phase == "Pending" || it.1.blocker().is_some()) {
+        let Some(workload) = &pod.workload else { continue };
+        let blocker = laggards.entry((namespace, workload)).or_default();
+        *blocker = blocker.or(pod.blocker());
+    }
     let mut all = Vec::from_iter(objects.workloads.iter().map(|((namespace, name), it)| {
+        let lag = laggards.get(&(namespace, name)).filter(|_| matches!(it.state, State::Running | State::Starting));
         let local_queue = objects.local_queues.get(&(namespace.clone(), it.local_queue.clone()));
+        let why = lag.copied().flatten().or(it.why.as_ref());
         Job {
             namespace: namespace.clone(),
             name: it.job.clone(),
@@ -51,9 +62,10 @@ pub fn jobs(objects: &Objects) -> Vec<Job> {
             local_queue: it.local_queue.clone(),
             cluster_queue: it.cluster_queue.clone().or(local_queue.map(|it| it.spec.cluster_queue.clone())),
             priority: it.priority,
-            state: it.state,
+            state: lag.map_or(it.state, |blocker| blocker.map_or(State::Starting, |_| State::Stuck)),
             since: it.since,
-            why: it.why.clone(),
+            why: why.cloned(),
+            causes: why.map(|it| causes(&it.message)).unwrap_or_default(),
             position: None,
             pods: it.pods(),
             accelerators: it.accelerators(),

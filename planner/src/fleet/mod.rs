@@ -87,6 +87,8 @@ pub enum Excuse {
     CutOff,
     Silent,
     NoRoom,
+    /// The dispatcher has not named it.
+    NotNominated,
     TooSmall,
     /// By the job's own wishes.
     Unsuitable,

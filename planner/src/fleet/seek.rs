@@ -53,12 +53,17 @@ impl Turn<'_> {
     }
 
     fn wait(&mut self, nominated: Vec<String>) -> Option<Verdict> {
+        let is_passed_over =
+            |name: &String| self.fleet.rules.dispatcher != Dispatcher::Ranked && !nominated.contains(name);
         let excuse = |name: &String| match self.offers().find(|it| it.0 == name).map(|it| &it.2.answer) {
             Some(Answer::Waiting(message) | Answer::Preparing { message, .. }) => {
                 (Excuse::Said(message.clone()), false)
             }
             Some(_) => (Excuse::Silent, false),
-            None => self.excuse(name),
+            None => match self.excuse(name) {
+                (Excuse::NoRoom, _) if is_passed_over(name) => (Excuse::NotNominated, false),
+                other => other,
+            },
         };
         let (excuses, are_final): (Vec<_>, Vec<_>) =
             self.allowed().map(|name| (name, excuse(name))).map(|(name, it)| ((name.clone(), it.0), it.1)).unzip();

@@ -120,7 +120,12 @@ fn each_cause_is_told(stage: &Stage) {
     comes_to_tell(stage, "why jobs.batch typo", &["Did you mean main? kubectl label --overwrite job/typo"]);
     comes_to_tell(stage, "why job/unpulled", &["its image cannot be pulled", "ErrImageNeverPull"]);
     comes_to_tell(stage, "why po/stranger", &["Unschedulable", "No queue manages it", "6 of 16"]);
-    comes_to_tell(stage, "jobs", &["too little of the quota", "job/greedy main Waiting 2 1 8", "job/typo main Stuck"]);
+    comes_to_tell(
+        stage,
+        "jobs",
+        &["too little of the quota", "job/greedy main Waiting 2 1 8", "job/typo mian Stuck", "job/unpulled main Stuck"],
+    );
+    assert!(!stage.asked("why job/greedy").contains("over 0 GPUs"));
     assert_eq!(
         ["left", "greedy", "typo"].map(|it| code(stage, &format!("why job/{it} --exit-code"))),
         [0, 3, 4].map(Some)

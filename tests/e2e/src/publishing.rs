@@ -104,3 +104,15 @@ fn a_node_without_a_driver_is_ready_and_serves_gpus_once_it_has_one() {
     stage.await_running("early");
     assert_eq!((stage.gpus_in("early").len(), text(&stage.labels(NODE_2)["nvidia.com/gpu.count"])), (2, "8".into()));
 }
+
+#[test]
+fn a_driver_that_the_kubelet_refuses_is_offered_again() {
+    let stage = Stage::new();
+    let agent = format!("pods -l app.kubernetes.io/component=agent --field-selector=spec.nodeName={NODE_1}");
+    let log = format!("logs {}", stage.system().list(&agent)[0]["metadata"]["name"].as_str().unwrap());
+    let registrations =
+        || stage.system().kubectl(&log).matches(r#"registered with the kubelet driver="dra.net""#).count();
+    let (before, method) = (registrations(), "pluginregistration.Registration/NotifyRegistrationStatus");
+    stage.call_agent(NODE_1, "plugins_registry/dra.net-reg.sock", method, Vec::new()).unwrap();
+    becomes(registrations, before + 1);
+}

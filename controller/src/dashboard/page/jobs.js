@@ -7,8 +7,6 @@ import { LOADING, badge, blank, choice, filterBox, hides, noMatch, panelHead, ta
 
 const PER_PAGE = 50;
 const MOST_BESIDE_MAP = 3;
-/** Of most reasons. There is no room for it beside the map. */
-const PREAMBLE = /^couldn't assign flavors to pod set \S+: /;
 /** @type {Stage[]} */
 const STAGES = ["waiting", "stuck", "running", "ended"];
 /** @type {Record<string, "good" | "warn" | "bad">} */
@@ -63,7 +61,7 @@ function row(it) {
     h("td", it.clusterQueue, h("p.faint", it.localQueue)),
     [it.accelerators, it.pods, it.priority].map((value) => h("td.number", number(value))),
     h("td.number", { title: `Since ${new Date(it.since).toLocaleString()}` }, age(it.since)),
-    h("td.why", it.message, h("p.faint", dotted(it.cluster && `In ${it.cluster}`, ...it.flavors))),
+    h("td.why", ...it.causes.map((cause) => h("p", cause)), h("p.faint", dotted(it.cluster && `In ${it.cluster}`, ...it.flavors))),
   );
 }
 
@@ -101,7 +99,7 @@ export function waitingPanel(state) {
           it.state !== "Waiting" && stateOf(it),
           h("small.end", dotted(it.accelerators && count(it.accelerators, "GPU"), age(it.since))),
         ),
-        h("p.faint.clamped", { title: it.message }, capital(it.message?.replace(PREAMBLE, "") ?? "")),
+        h("p.faint.clamped", { title: it.causes.join("\n") }, it.causes[0] ?? ""),
       ),
     );
   return h(

@@ -136,7 +136,7 @@ interface Job {
   priority: number;
   state: string;
   since: string;
-  message?: string;
+  causes: string[];
   position?: number;
   pods: number;
   accelerators: number;

@@ -85,7 +85,7 @@ fn the_lists_give_quotas_places_and_reasons(stage: &Stage, browser: &Browser) {
     becomes(|| browser.read("tbody td:nth-child(3)"), "1 | 2");
     let second = browser.read("tbody tr:first-child");
     assert!(
-        second.starts_with("job/second") && second.ends_with(stage.reason("second").split_once(": ").unwrap().1),
+        second.starts_with("job/second") && second.ends_with("any: too little of the quota for nvidia.com/gpu is free"),
         "{second}"
     );
     browser.tab_to("running");

@@ -78,22 +78,27 @@ fn a_thousand_nodes_and_thousands_of_jobs_stay_usable() {
 
     let size = |tab: &str| {
         let fetch = format!("fetch('state.json?tab={tab}', {{ cache: 'no-store' }}).then((it) => it.text())");
+        // Either replica may answer, and each reads the cluster for its first viewer.
+        let is_whole = || browser.eval(&format!("{fetch}.then((it) => it.includes('\"hardware\"'))"));
+        becomes(|| [(); 8].map(|()| is_whole()), [true; 8]);
         let mut bytes = 0;
         timed(tab, || bytes = browser.eval(&format!("{fetch}.then((it) => it.length)")).as_u64().unwrap());
         println!("{tab}: {bytes} bytes, {} elements", browser.count("*"));
         (bytes, browser.count("*"))
     };
     let (bytes, elements) = size("map");
-    assert!(bytes < 400_000 && elements < 12_000);
+    assert!(bytes > 10_000 && bytes < 400_000 && elements < 12_000);
     let recolour = "new Promise((done) => { const start = performance.now(); $('[name=load]').click(); \
         requestAnimationFrame(() => setTimeout(() => done(Math.round(performance.now() - start)))) })";
     println!("a change of colours, painted: {} ms", browser.eval(recolour));
     assert_eq!(browser.read(".legend span"), "Held and idle | 5–34% | 35–69% | 70–100% | Free");
 
     // However many nodes there are, they are one stop for Tab.
-    browser.tab_to(NODE_1);
-    browser.press(&[DOWN, ENTER].concat());
+    browser.tab_to("n-1");
+    browser.press(ENTER);
     comes_to_say(|| browser.read(".detail"), "team-0/pod-1-7");
+    browser.press(DOWN);
+    assert!(browser.focus().starts_with("n-") && browser.focus() != "n-1");
     timed("a filter", || {
         browser.press("/pod-777-");
         becomes(|| browser.read(".node .name"), "n-777");

@@ -119,11 +119,13 @@ fn an_external_dispatcher_names_the_worker(fleet: &Fleet) {
         );
         run(manager.program("helm").args(line.split(' ')), "").unwrap();
         manager.system().kubectl("rollout status deployment --timeout=120s");
+        // The old one leads until it has ended.
+        becomes(|| manager.system().list("pods -l app.kubernetes.io/component=controller").len(), 1);
     };
     ["east", "west"].into_iter().for_each(|it| fleet.give(it, "on-demand"));
     choose("example.com/mine");
     becomes(|| manager.try_apply(&[job("chosen", 1, &[])]).is_ok(), true);
-    comes_to_say(|| fleet.word("chosen"), "WaitingForWorker");
+    comes_to_say(|| fleet.word("chosen"), "east: the dispatcher has not nominated it");
     let workload = format!("workload/{} --subresource=status", text(&manager.workload("chosen")["metadata"]["name"]));
     manager.patch(&workload, &json!({ "status": { "nominatedClusterNames": ["west"] } })).unwrap();
     fleet.runs_in("chosen", "west");

@@ -5,7 +5,11 @@ mod faults;
 mod jobs;
 mod quota;
 
-use std::{env, panic::catch_unwind, thread};
+use std::{
+    env,
+    panic::{catch_unwind, resume_unwind},
+    thread,
+};
 
 use serde_json::{Value, json};
 
@@ -44,19 +48,18 @@ fn jobs_find_the_gpus_wherever_they_are() {
             .map(|it| template(&format!("gpus-{it}"), json!({ "deviceClassName": "gpu.nvidia.com", "count": it }))),
     );
 
-    let (only, mut failed) = (env::var("BERTH_STEP").unwrap_or_default(), Vec::new());
+    let only = env::var("BERTH_STEP").unwrap_or_default();
     let steps = [&jobs::STEPS[..], &capacity::STEPS, &quota::STEPS, &faults::STEPS].concat();
     for (name, step) in steps.iter().filter(|it| only.split(',').any(|one| it.0.contains(one))) {
         eprintln!("{name}");
         fleet.manager.kubectl("apply -f deploy/examples/fleet/manager.yaml");
         fleet.workers().iter().for_each(|it| drop(it.kubectl("apply -f deploy/examples/fleet/worker.yaml")));
-        if catch_unwind(|| step(fleet)).is_err() {
-            failed.push(name);
+        if let Err(panic) = catch_unwind(|| step(fleet)) {
             fleet.show_evidence();
+            resume_unwind(panic);
         }
         fleet.clear();
     }
-    assert!(failed.is_empty(), "{failed:?}");
 }
 
 impl Fleet {

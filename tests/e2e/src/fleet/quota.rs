@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{Fleet, NODE, POOL, Step, job, with_gpus};
-use crate::rig::{becomes, comes_to_say, manifests::kueue};
+use crate::rig::{LIVE_PODS, becomes, comes_to_say, manifests::kueue};
 
 pub const STEPS: [Step; 3] = [
     ("limit", a_teams_limit_holds_over_two_workers_and_preempts_there),
@@ -31,7 +31,7 @@ fn a_teams_limit_holds_over_two_workers_and_preempts_there(fleet: &Fleet) {
     let class = json!({ "apiVersion": "kueue.x-k8s.io/v1beta2", "kind": "WorkloadPriorityClass", "metadata": { "name": "high" }, "value": 9 });
     manager.apply(&[class, urgent]);
     comes_to_say(|| fleet.word("urgent"), "True PodsBound");
-    assert_eq!(fleet.workers().map(|it| it.list("pods").len()).iter().sum::<usize>(), 1);
+    assert_eq!(fleet.workers().map(|it| it.list(LIVE_PODS).len()).iter().sum::<usize>(), 1);
 }
 
 fn quota_follows_the_gpus_that_there_are(fleet: &Fleet) {

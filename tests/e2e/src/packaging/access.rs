@@ -121,9 +121,20 @@ pub fn each_role_does_its_work_and_no_more(cluster: &Cluster) {
         line(user, "clusterqueues/cq").unwrap();
         assert_refused(cluster.system().try_kubectl(&format!("get secrets --as={user}")), "forbidden");
     }
+    let asked = |arguments: &str| team.asked(&format!("{arguments} job/large --as=user"));
+    assert_eq!(asked("stop"), "job/large stopped: it is out of the line");
+    assert_eq!(asked("resume"), "job/large resumed: it is back in line");
+    let workload = format!("workload/{} --as=user", text(&team.workload("large")["metadata"]["name"]));
+    for change in [json!({ "spec": { "priority": 9 } }), json!({ "metadata": { "finalizers": ["a/b"] } })] {
+        assert_refused(team.patch(&workload, &change), "only stop and resume");
+    }
     for what in ["workloads --all", "localqueue/lq", "clusterqueue/cq"] {
         let change = |user| team.try_kubectl(&format!("annotate {what} a=b --dry-run=server --as={user}"));
         change("admin").unwrap();
-        ["user", "reader"].into_iter().for_each(|user| assert_refused(change(user), "forbidden"));
+        assert_refused(
+            change("user"),
+            if what.starts_with("workloads") { "only stop and resume" } else { "forbidden" },
+        );
+        assert_refused(change("reader"), "forbidden");
     }
 }

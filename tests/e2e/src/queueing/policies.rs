@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{GPU, job_of, load, workload_of};
 use crate::rig::{
-    Audit, Stage, becomes, comes_to_say, each,
+    Audit, LIVE_PODS, Stage, becomes, comes_to_say, each,
     manifests::{Pod, kueue, queues},
 };
 
@@ -105,7 +105,7 @@ fn a_drain_evicts_and_a_job_that_overstays_is_made_inactive() {
     stop("HoldAndDrain");
     says("long", "Evicted", "True ClusterQueueStopped");
     becomes(|| load(&stage, "clusterqueue/cq"), "1 0 0");
-    assert!(stage.list("pods").is_empty());
+    assert!(stage.list(LIVE_PODS).is_empty());
     stop("None");
     stage.await_job("long");
     assert_eq!(stage.get("job/brief")["spec"]["suspend"], true);

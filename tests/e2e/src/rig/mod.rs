@@ -30,6 +30,8 @@ pub use network::NETWORK_STATE;
 use serde_json::Value;
 pub use stage::{CPU_NODE, NODE_1, NODE_2, Stage};
 
+/// One that has ended holds nothing, though it may be listed a moment longer.
+pub const LIVE_PODS: &str = "pods --field-selector=status.phase!=Succeeded,status.phase!=Failed";
 const USUAL_PATIENCE: u64 = 120;
 /// In seconds.
 static PATIENCE: AtomicU64 = AtomicU64::new(USUAL_PATIENCE);

@@ -87,12 +87,17 @@ impl Cluster {
         let field = |tag: u8, bytes: Vec<u8>| [vec![tag << 3 | 2, bytes.len().try_into().unwrap()], bytes].concat();
         let fields = [(1, "namespace"), (2, "uid"), (3, "name")];
         let message = field(1, fields.map(|(tag, name)| field(tag, text(&claim["metadata"][name]).into())).concat());
+        let path = format!("k8s.io.kubelet.pkg.apis.dra.{version}.DRAPlugin/Node{method}Resources");
+        self.call_agent(node, "plugins/gpu.nvidia.com/dra.sock", &path, message)
+    }
+
+    /// By gRPC, on a socket in the kubelet's folder.
+    pub fn call_agent(&self, node: &str, socket: &str, path: &str, message: Vec<u8>) -> Result<String> {
         let frame = [0, 0, 0, 0, message.len().try_into().unwrap()].into_iter().chain(message);
         let frame: String = frame.map(|byte: u8| format!("\\x{byte:02x}")).collect();
         let call = format!(
             "printf '{frame}' | curl -sS --http2-prior-knowledge -H 'content-type: application/grpc' --data-binary @- \
-             --noproxy '*' --unix-socket /var/lib/kubelet/plugins/gpu.nvidia.com/dra.sock \
-             http://localhost/k8s.io.kubelet.pkg.apis.dra.{version}.DRAPlugin/Node{method}Resources"
+             --noproxy '*' --unix-socket /var/lib/kubelet/{socket} http://localhost/{path}"
         );
         self.try_on_node(node, &call)
     }

@@ -1,13 +1,10 @@
 //! Reads the message of `QuotaReserved`. Its formats are Kueue's, so this holds for a worker that runs Kueue too.
 
-use berth_overview::{Amount, Said};
-
-use crate::words;
+use crate::Amount;
 
 /// What can follow a comma to begin the word on another flavor.
 const OPENINGS: [&str; 7] =
     ["insufficient ", "in flavor ", "untolerated ", "flavor ", "the Topology ", "the workload ", "its manager "];
-const BRIEF: usize = 80;
 
 #[derive(Debug, PartialEq)]
 pub enum Clause<'a> {
@@ -54,11 +51,11 @@ impl<'a> Clause<'a> {
         in_use.or(over).or(no_room).unwrap_or(Self::Other(text))
     }
 
-    pub fn say(&self) -> String {
+    fn say(&self) -> String {
         match *self {
             Self::InUse { flavor, resource } => format!("{flavor}: too little of the quota for {resource} is free"),
             Self::Over { flavor, resource, most } => {
-                format!("{flavor}: its queue can never have over {}", words::amount(most, resource))
+                format!("{flavor}: its queue can never have over {}", most.say(resource))
             }
             Self::NoRoom { flavor, lack } => {
                 format!("{}it {lack}", flavor.map(|it| format!("{it}: ")).unwrap_or_default())
@@ -83,14 +80,19 @@ pub fn clauses(message: &str) -> Vec<Clause<'_>> {
     all
 }
 
-/// For a column: the clause that is nearest to letting it run.
-pub fn briefly(said: &Said) -> String {
-    let rank = |it: &Clause<'_>| match it {
+/// In plain words, the nearest to letting it run first.
+pub fn causes(message: &str) -> Vec<String> {
+    let mut all = clauses(message);
+    // A flavor with none of a resource, as one of CPU nodes has no GPUs, was never in question.
+    let is_in_question = |it: &Clause<'_>| !matches!(it, Clause::Over { most: Amount(0), .. });
+    if all.iter().any(is_in_question) {
+        all.retain(is_in_question);
+    }
+    all.sort_by_key(|it| match it {
         Clause::InUse { .. } => 0,
         Clause::NoRoom { lack, .. } => 1 + u8::from(lack.starts_with("can never")),
         Clause::Over { .. } => 3,
         Clause::Other(_) => 4,
-    };
-    let text = clauses(&said.message).into_iter().min_by_key(rank).map(|it| it.say()).unwrap_or_default();
-    console::truncate_str(&crate::page::tame(&text), BRIEF, "…").into()
+    });
+    all.iter().map(Clause::say).filter(|it| !it.is_empty()).collect()
 }
