@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Fleet, NODE, POOL, Step, job};
+use super::{Fleet, NODE, POOL, Step, assert_left, job};
 use crate::rig::{
     Cluster, becomes, comes_to_say, each,
     manifests::{crd, kueue},
@@ -73,7 +73,8 @@ fn a_job_that_waits_for_nodes_goes_where_room_appears(fleet: &Fleet) {
     assert!(fleet.word("early").starts_with("False Sent: It has been sent to worker east"));
     fleet.give("west", "on-demand");
     fleet.runs_in("early", "west");
-    assert_eq!((fleet.starts("early"), fleet.east.list("jobs,pods").len()), ([0, 1], 0));
+    assert_left(&fleet.east);
+    assert_eq!(fleet.starts("early"), [0, 1]);
 }
 
 /// Neither worker lets its report be read, so nothing is known of them, as of Kueue's.

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Fleet, Step, job, with_gpus};
+use super::{Fleet, Step, assert_left, job, with_gpus};
 use crate::rig::{
     assert_refused, assert_says, becomes, comes_to_say,
     manifests::{Pod, crd},
@@ -37,7 +37,7 @@ fn a_job_runs_where_it_prefers_and_its_status_comes_back(fleet: &Fleet) {
     let workload = format!("workload/{}", text(&manager.workload("near")["metadata"]["name"]));
     assert_eq!(manager.asked("stop job/near"), "job/near stopped: its pods are ending");
     becomes(|| manager.get(&workload)["status"]["admission"].is_null(), true);
-    assert!(fleet.east.list("pods,jobs").is_empty());
+    assert_left(&fleet.east);
     manager.patch(&workload, &json!({ "spec": { "active": true } })).unwrap();
     fleet.runs_in("near", "east");
 

@@ -14,7 +14,7 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::rig::{
-    Cluster, Own, becomes, comes_to_say, each,
+    Cluster, LIVE_PODS, Own, becomes, comes_to_say, each,
     manifests::{Pod, template},
     run, text, turn,
 };
@@ -134,6 +134,13 @@ impl Fleet {
                 .unwrap();
         }
     }
+}
+
+/// Nothing runs there any more, and all that is left of it goes.
+#[track_caller]
+fn assert_left(worker: &Cluster) {
+    assert!(worker.list(LIVE_PODS).is_empty());
+    becomes(|| worker.list("pods,jobs").len(), 0);
 }
 
 fn with_gpus(count: u32) -> Pod {
