@@ -48,6 +48,13 @@ pub(crate) struct Class {
     untold: BTreeSet<Arc<Key>>,
 }
 
+impl Class {
+    /// Whether all its members have been told that it lacks quota, and no more than that.
+    pub fn is_known_to_lack_quota(&self) -> bool {
+        self.untold.is_empty() && self.reason.as_ref().is_some_and(|it| it.is_passing() && it.lacks().next().is_none())
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Backlog {
     pub classes: BTreeMap<ClassId, Class>,

@@ -71,6 +71,14 @@ pub(crate) struct Tenant {
 /// The least has the least to lose: a promise, then the lowest priority, then the newest.
 pub(crate) type Seniority = (bool, i32, Reverse<(Option<Time>, u64)>);
 
+impl Pool {
+    /// Of those that run, or of those that are promised, up to a priority. The first to go is first.
+    pub fn tenants_up_to(&self, runs: bool, priority: i32) -> impl Iterator<Item = &Arc<Tenant>> {
+        let (first, last) = (Reverse((Some(Time::MAX), u64::MAX)), Reverse((None, 0)));
+        self.tenants.range((runs, i32::MIN, first)..=(runs, priority, last)).map(|(_, it)| it)
+    }
+}
+
 impl Tenant {
     pub fn seniority(&self) -> Seniority {
         (self.since.is_some(), self.rank.priority.0, Reverse((self.since, self.rank.arrival)))

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::{Planner, seats::Plan};
 use crate::{
-    Demand, Reason,
+    Demand, Order, Reason,
     backlog::{Class, ClassId, Shape},
     quota::Name,
-    search::{Licence, Menu, Proposal, Refusal, Seeker, World},
+    search::{Licence, Menu, Outlook, Proposal, Refusal, Seeker, World},
 };
 
 /// Kueue's rules can go round: A borrows by preempting B, C takes that from A, and B reclaims from C. So a workload that
@@ -36,6 +36,17 @@ impl Planner {
             Demand::Resting => Some(Reason::Resting),
             Demand::Pods { sets, .. } => self.over_budget(name, &shape.local_queue, sets),
         }
+    }
+
+    /// Whether a search would only tell it what it knows. A strict queue's head is searched for, as it keeps quota from others.
+    pub(super) fn is_starved(&self, name: &Name, class: ClassId) -> bool {
+        let (pool, is_fair) = (&self.pools[name], self.settings.fair_sharing.is_some());
+        let (class, spec) =
+            (&pool.backlog.classes[&class], pool.spec.as_deref().filter(|it| it.order == Order::BestEffort));
+        let Shape { priority, replaces, demand, .. } = &*class.shape;
+        let (Some(spec), Some(Ok(menu)), None) = (spec, &class.menu, replaces) else { return false };
+        let outlook = Outlook { forest: &self.forest, pool, spec, is_fair };
+        class.is_known_to_lack_quota() && outlook.lacks_quota(menu, demand.pod_sets(), *priority)
     }
 
     pub(super) fn is_held_up(&self) -> bool {

@@ -188,6 +188,10 @@ impl Planner {
                     turn.nominee = (order == Order::Backfill).then(|| self.backfill(name, *head, class)).flatten();
                     behind()
                 }
+                (None, None) if self.is_starved(name, class) => {
+                    agenda.remove(place);
+                    continue;
+                }
                 (None, None) => match self.propose(name, class, true) {
                     Ok(proposal) => {
                         return self.settle_turn(name, Turn { nominee: Some((class, proposal)), blocked: None });

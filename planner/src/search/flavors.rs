@@ -148,6 +148,9 @@ impl World<'_> {
         let party = self.party(seeker, &proposal.picks, &proposal.counts);
         let book = if seeker.licence == Licence::Supposing { placement::Book::Soon } else { placement::Book::Both };
         let may_preempt = seeker.may_preempt() && self.may_preempt_for(seeker, &proposal.load);
+        // A place is far dearer to look for than quota, and is of no use without.
+        let for_quota = (is_short && may_preempt).then(|| self.find_victims(seeker, &proposal.load));
+        let may_preempt = may_preempt && for_quota.as_ref().is_none_or(Option::is_some);
         let room = party.as_ref().filter(|_| !is_short || may_preempt).map(|party| (party, self.seats(party, book)));
         let mut placement = match &room {
             None => Some(Placement::Unchecked),
@@ -170,9 +173,7 @@ impl World<'_> {
             .and_then(|it| self.find_place(seeker, &proposal.load, it.0));
         let (victims, placement, awaits_room) = match (cleared, placement) {
             (Some((victims, seats)), _) => (Some(victims), self.on_nodes(&seats), true),
-            (None, Some(placement)) => {
-                (may_preempt.then(|| self.find_victims(seeker, &proposal.load)).flatten(), placement, false)
-            }
+            (None, Some(placement)) => (for_quota.flatten(), placement, false),
             (None, None) => (None, Placement::Unchecked, false),
         };
         let Some(victims) = victims else {

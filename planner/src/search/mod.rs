@@ -5,6 +5,7 @@
 mod backfill;
 mod flavors;
 mod menu;
+mod outlook;
 mod preemption;
 mod room;
 
@@ -14,6 +15,7 @@ use std::{
 };
 
 pub use menu::Menu;
+pub use outlook::Outlook;
 
 use crate::{
     ClusterQueue, Key, Placement, PodSet, Reason, Right, Settings, Time,

@@ -4,10 +4,12 @@ use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
 use super::{Need, Victim, World};
 use crate::{
-    Victims,
     placement::Seats,
     pool::Tenant,
-    search::room::{Clearing, Party},
+    search::{
+        Outlook,
+        room::{Clearing, Party},
+    },
 };
 
 /// How many places are tried with other queues' workloads among the victims.
@@ -18,10 +20,14 @@ impl World<'_> {
         let (node, forest) = (need.seeker.node, &*self.forest);
         let queues = forest.queues_under(forest[node].root).map(|name| self.pools[name].node);
         let borrowers = queues.filter(|it| *it != node && forest.borrows_any(*it, &need.short));
-        let borrowers = borrowers.take_while(|_| need.seeker.queue.preemption.in_cohort != Victims::None);
+        let (pool, is_fair) = (&self.pools[&forest[node].name], self.settings.fair_sharing.is_some());
+        let own = self.candidates(need, node);
+        // Victims of its own would lower its share.
+        let more = own.iter().fold(need.load.clone(), |load, it| load.beyond(&it.load));
+        let looks_abroad = Outlook { forest, pool, spec: need.seeker.queue, is_fair }.might_take_abroad(&more);
+        let borrowers = borrowers.take_while(|_| looks_abroad);
         let mut others = Vec::from_iter(borrowers.flat_map(|it| self.candidates(need, it)));
         others.sort_by_key(|it| it.seniority());
-        let own = self.candidates(need, node);
         for tries_left in (0..=TRIES).rev() {
             others.retain(|_| tries_left > 0);
             let Clearing { gangs, seats } = self.fewest(party, &others, &own)?;

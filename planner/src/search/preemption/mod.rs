@@ -8,7 +8,7 @@ use std::{cmp::Reverse, sync::Arc};
 
 use super::{Licence, Seeker, Victim, World, room::Party};
 use crate::{
-    Time, Victims,
+    Victims,
     placement::{self, Seats},
     pool::Tenant,
     quota::{Book, Load, NodeId, SlotId},
@@ -100,8 +100,7 @@ impl World<'_> {
         {
             let policy = if is_by_shares && !runs { Victims::Any } else { policy };
             let highest = if policy == Victims::Any { i32::MAX } else { rank.priority.0 };
-            let (first, last) = (Reverse((Some(Time::MAX), u64::MAX)), Reverse((None, 0)));
-            let tenants = pool.tenants.range((runs, i32::MIN, first)..=(runs, highest, last)).map(|(_, it)| it);
+            let tenants = pool.tenants_up_to(runs, highest);
             found.extend(
                 tenants.filter(|it| is_allowed(policy, it) && it.load.uses_any(&need.short) && !is_safe(it)).cloned(),
             );
