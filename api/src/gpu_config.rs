@@ -167,6 +167,24 @@ mod tests {
     }
 
     #[test]
+    fn a_fuzzed_config_is_refused_or_has_limits_that_mps_takes() {
+        let limits = json!({ "defaultActiveThreadPercentage": 50, "defaultPinnedDeviceMemoryLimit": "10Gi", "defaultPerDevicePinnedMemoryLimit": { "GPU-a": "1Gi" } });
+        let samples = [
+            json!({ "strategy": "MPS", "mpsConfig": limits }),
+            json!({ "strategy": "TimeSlicing", "timeSlicingConfig": { "interval": "Long" } }),
+        ];
+        let samples = samples.map(|it| json!({ "apiVersion": API_VERSION, "kind": "GpuConfig", "sharing": it }));
+        berth_fuzz::json(10_000, &samples, |parameters| {
+            let Ok(config) = Config::parse(parameters) else { return false };
+            if let Some(Sharing::Mps(Mps { threads, memory, device_memory, .. })) = config.sharing {
+                assert!(threads.is_none_or(|it| (1..=100).contains(&it)));
+                assert!(memory.iter().chain(device_memory.values()).all(|it| *it >= MIB));
+            }
+            true
+        });
+    }
+
+    #[test]
     fn a_mistake_is_named_by_its_field() {
         let mps = |config| json!({ "strategy": "MPS", "mpsConfig": config });
         let slicing = |config| json!({ "strategy": "TimeSlicing", "timeSlicingConfig": config });

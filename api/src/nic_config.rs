@@ -259,6 +259,26 @@ mod tests {
     }
 
     #[test]
+    fn a_fuzzed_config_is_refused_or_names_a_link_that_is_safe_in_a_path() {
+        let samples = [
+            json!({
+                "interface": { "name": "net1", "mtu": 9000, "addresses": ["10.1.0.5/24", "fd00::5/64"], "hardwareAddr": "02:00:00:00:00:01" },
+                "routes": [{ "destination": "10.2.0.0/16", "gateway": "10.1.0.1", "table": 7 }],
+                "rules": [{ "priority": 9, "source": "10.1.0.5/32", "table": 7 }],
+                "neighbors": [{ "destination": "10.1.0.1", "hardwareAddr": "0200.000a.0b0c" }],
+            }),
+            json!({ "interface": { "dhcp": true, "vrf": { "name": "red" } }, "ethtool": { "features": { "tso": false } } }),
+        ];
+        berth_fuzz::json(10_000, &samples, |parameters| {
+            let Ok(Config { interface, .. }) = Config::parse(parameters) else { return false };
+            for name in interface.name.iter().chain(interface.vrf.as_ref().map(|it| &it.name)) {
+                assert!((1..16).contains(&name.len()) && !name.contains(['/', '\0', ' ']) && name != "..");
+            }
+            true
+        });
+    }
+
+    #[test]
     fn a_mistake_is_named() {
         let route = |more: &str| format!(r#"{{"routes": [{{"destination": "10.0.0.0/8"{more}}}]}}"#);
         let interface = |fields: &str| format!(r#"{{"interface": {{{fields}}}}}"#);

@@ -204,6 +204,18 @@ mod tests {
         assert_eq!(format("cpu", 1500), "1500m");
     }
 
+    #[test]
+    fn fuzzed_text_is_refused_or_agrees_with_floating_point() {
+        berth_fuzz::text(20_000, &["126Gi", "+1.5e3", "500m", ".25Ei"], |text| {
+            let approximate = Quantity::from(text.to_owned()).approximate();
+            let Ok(millis) = parse(text) else { return false };
+            assert_eq!(parse(&format("memory", millis)), Ok(millis));
+            let exact = millis as f64 / 1000.0;
+            assert!(approximate.is_err() || approximate.is_ok_and(|it| (it - exact).abs() <= 0.001 + exact / 1e9));
+            true
+        });
+    }
+
     proptest! {
         #[test]
         fn what_is_formatted_parses_back(units in 0..2_u128 << 20, shift in 0..40_u32, resource in "cpu|memory") {

@@ -4,17 +4,25 @@
 //! may start, even if it cannot reach the API server to learn that it has been replaced. Each replica measures
 //! with its own monotonic clock, and never compares the Lease's timestamps with the time of day.
 
-use std::time::Duration;
+use std::{cell::Cell, future::poll_fn, pin::pin, task::Poll, time::Duration};
 
 use anyhow::{Result, anyhow};
 use berth_api::report::describe;
+use futures::{Stream, StreamExt, stream};
 use k8s_openapi::{
     api::coordination::v1::{Lease, LeaseSpec},
     apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
     jiff::Timestamp,
 };
-use kube::{Api, Client, api::PostParams};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use kube::{
+    Api, Client,
+    api::PostParams,
+    runtime::{
+        WatchStreamExt,
+        watcher::{Config, watcher},
+    },
+};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 const NAME: &str = "berth-controller";
 /// How long a Lease must have stood still before another replica takes it.
@@ -37,25 +45,21 @@ impl Election {
 
     /// Runs `meanwhile` until it has the Lease, and `work` while it holds it. The caller must exit on the error.
     pub async fn lead(&mut self, meanwhile: impl Future<Output = ()>, work: impl Future<Output = ()>) -> anyhow::Error {
-        let mut renewed = tokio::select! {
-            renewed = self.hold() => renewed,
+        let taken = tokio::select! {
+            taken = self.take() => taken,
             () = meanwhile => return anyhow!("the replica's work stopped"),
         };
         tracing::info!(identity = self.identity, "leading");
+        let end = Cell::new(taken + TENURE);
         let keep = async {
             loop {
-                let renewal = async {
-                    sleep(POLL).await;
-                    self.hold().await
-                };
-                match timeout_at(renewed + TENURE, renewal).await {
-                    Ok(at) => renewed = at,
-                    Err(_) => return anyhow!("could not renew the Lease {NAME} for {TENURE:?}"),
-                }
+                sleep(POLL).await;
+                end.set(self.hold(&mut stream::pending()).await + TENURE);
             }
         };
         tokio::select! {
             biased;
+            () = run_out(&end) => anyhow!("could not renew the Lease {NAME} for {TENURE:?}"),
             error = keep => error,
             () = work => anyhow!("the leader's work stopped"),
         }
@@ -64,7 +68,7 @@ impl Election {
     /// Lets another replica start at once. The work must have stopped.
     pub async fn resign(self) {
         // For writes that were already sent to land before the next leader reads.
-        sleep(Duration::from_secs(1)).await;
+        sleep(POLL / 4).await;
         let release = async {
             let mut lease = self.leases.get(NAME).await?;
             if lease.spec.get_or_insert_default().holder_identity.take() == Some(self.identity) {
@@ -77,8 +81,14 @@ impl Election {
         }
     }
 
+    /// It looks at once when the Lease changes, so that a leader which resigns is soon replaced.
+    async fn take(&mut self) -> Instant {
+        let changes = watcher(self.leases.clone(), Config::default().fields(&format!("metadata.name={NAME}")));
+        self.hold(&mut pin!(changes.default_backoff().map(drop))).await
+    }
+
     /// Tries until the Lease is this replica's. Returns when the successful try began.
-    async fn hold(&mut self) -> Instant {
+    async fn hold(&mut self, changes: &mut (impl Stream<Item = ()> + Unpin)) -> Instant {
         loop {
             let began = Instant::now();
             match timeout(TENURE / 2, self.try_hold()).await.unwrap_or_else(|_| Err(anyhow!("timed out"))) {
@@ -86,7 +96,7 @@ impl Election {
                 Ok(false) => {}
                 Err(error) => tracing::warn!(error = describe(&*error), "cannot take or renew the Lease"),
             }
-            sleep(POLL / 2).await;
+            _ = timeout(POLL / 2, changes.next()).await;
         }
     }
 
@@ -102,6 +112,18 @@ impl Election {
         };
         Ok(true)
     }
+}
+
+/// It reads the clock whenever it is polled. After a pause of the process, other work can be woken before a timer is.
+async fn run_out(end: &Cell<Instant>) {
+    let mut timer = pin!(sleep_until(end.get()));
+    poll_fn(|context| {
+        if timer.deadline() != end.get() {
+            timer.as_mut().reset(end.get());
+        }
+        if Instant::now() >= end.get() { Poll::Ready(()) } else { timer.as_mut().poll(context) }
+    })
+    .await;
 }
 
 /// Writes `identity` into the Lease, if it may.
@@ -145,6 +167,17 @@ mod tests {
     fn expiry_counts_from_the_last_change_seen_whatever_the_holders_clock_says() {
         let other = |renewed| held_by(Some("other"), renewed);
         assert_eq!(looks([(0, other(1)), (14, other(2)), (28, other(2)), (29, other(2))]), [false, false, false, true]);
+    }
+
+    #[tokio::test]
+    async fn a_tenure_that_ended_during_a_pause_is_over_before_any_timer_has_fired() {
+        let end = Cell::new(Instant::now() + TENURE);
+        let mut tenure = pin!(run_out(&end));
+        assert!(futures::poll!(&mut tenure).is_pending());
+        end.set(Instant::now() + POLL / 100);
+        _ = futures::poll!(&mut tenure);
+        std::thread::sleep(POLL / 100);
+        assert!(futures::poll!(&mut tenure).is_ready());
     }
 
     #[test]

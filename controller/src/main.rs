@@ -143,14 +143,15 @@ async fn run(arguments: Arguments) -> Result<()> {
     let (desk, has_queue) = (Arc::new(queueing::Desk::default()), !arguments.no_queue);
     let queue = async || {
         let [provisioned, sent] = &[(); 2].map(|()| work_queue::WorkQueue::new(Duration::ZERO));
-        let checked = [provisioned, sent];
+        let jobs = jobs::Jobs::new(&client, config.clone());
+        let listeners = queueing::Listeners { checked: &[provisioned, sent], jobs: jobs.clone() };
         let history = config.own_namespace.as_deref().filter(|_| !arguments.no_dashboard);
         tokio::join!(
-            queueing::run(&client, &config, &desk, Some(&checked)),
+            queueing::run(&client, &config, &desk, Some(listeners)),
             provisioning::run(&client, provisioned),
             fleet::run(&client, &config, &desk, sent),
             OptionFuture::from(history.map(|namespace| dashboard::record(&client, namespace, &desk))),
-            jobs::run(client.clone(), config.clone())
+            jobs.run()
         );
     };
     let work = async {

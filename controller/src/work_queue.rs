@@ -1,7 +1,7 @@
 //! A queue of keyed work that merges, orders and retries.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     fmt::Display,
     sync::{Mutex, MutexGuard},
     time::Duration,
@@ -18,6 +18,9 @@ use tokio::{
 const TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(20);
+
+/// A newer version is nearly always on its way through the watch, and replaces the work. But nothing promises that.
+pub const AFTER_CONFLICT: Duration = Duration::from_secs(2);
 
 pub enum Next {
     Done,
@@ -37,7 +40,8 @@ type Turn = (Instant, u64);
 struct State<K, V> {
     items: BTreeMap<K, Item<V>>,
     turns: BTreeMap<Turn, K>,
-    running: BTreeSet<K>,
+    /// Each with whether it is still wanted.
+    running: BTreeMap<K, bool>,
     pushes: u64,
 }
 
@@ -50,7 +54,7 @@ struct Item<V> {
 impl<K: Ord + Clone + Display, V: Clone> WorkQueue<K, V> {
     /// Items wait for `delay`, in which later ones for the key replace them.
     pub fn new(delay: Duration) -> Self {
-        let state = State { items: BTreeMap::new(), turns: BTreeMap::new(), running: BTreeSet::new(), pushes: 0 };
+        let state = State { items: BTreeMap::new(), turns: BTreeMap::new(), running: BTreeMap::new(), pushes: 0 };
         Self { state: Mutex::new(state), pushed: Notify::new(), delay }
     }
 
@@ -59,9 +63,14 @@ impl<K: Ord + Clone + Display, V: Clone> WorkQueue<K, V> {
         self.pushed.notify_one();
     }
 
-    /// Drops the key's item, unless work on it has begun.
+    /// Drops the key's item. Work that has begun goes on, but is not tried again.
     pub fn cancel(&self, key: &K) {
-        self.state().take(key);
+        self.state().outdate(key);
+    }
+
+    /// Whether the work on this key has been replaced or cancelled since it began.
+    pub fn is_outdated(&self, key: &K) -> bool {
+        self.state().running.get(key) == Some(&false)
     }
 
     /// Works for ever, on `width` keys at a time. An item that fails is tried again until a newer one replaces it.
@@ -94,8 +103,8 @@ impl<K: Ord + Clone + Display, V: Clone> WorkQueue<K, V> {
             }
         };
         let mut state = self.state();
-        state.running.remove(&key);
-        if let Some((delay, failures)) = again.filter(|_| !state.items.contains_key(&key)) {
+        let is_wanted = state.running.remove(&key) == Some(true);
+        if let Some((delay, failures)) = again.filter(|_| is_wanted) {
             state.put(key, item.value, Instant::now() + delay, failures);
         }
     }
@@ -110,9 +119,14 @@ impl<K: Ord + Clone, V> State<K, V> {
     fn put(&mut self, key: K, value: V, due: Instant, failures: u32) {
         self.pushes += 1;
         let turn = (due, self.pushes);
-        let turn = self.take(&key).map_or(turn, |old| old.turn.min(turn));
+        let turn = self.outdate(&key).map_or(turn, |old| old.turn.min(turn));
         self.turns.insert(turn, key.clone());
         self.items.insert(key, Item { value, turn, failures });
+    }
+
+    fn outdate(&mut self, key: &K) -> Option<Item<V>> {
+        self.running.get_mut(key).into_iter().for_each(|is_wanted| *is_wanted = false);
+        self.take(key)
     }
 
     fn take(&mut self, key: &K) -> Option<Item<V>> {
@@ -121,13 +135,13 @@ impl<K: Ord + Clone, V> State<K, V> {
 
     /// The first item that can start, or else when one will be due.
     fn start(&mut self, next_due: &mut Option<Instant>) -> Option<(K, Item<V>)> {
-        let ((due, _), key) = self.turns.iter().find(|(_, key)| !self.running.contains(key))?;
+        let ((due, _), key) = self.turns.iter().find(|(_, key)| !self.running.contains_key(key))?;
         if *due > Instant::now() {
             *next_due = Some(*due);
             return None;
         }
         let key = key.clone();
-        self.running.insert(key.clone());
+        self.running.insert(key.clone(), true);
         self.take(&key).map(|item| (key, item))
     }
 }
@@ -171,6 +185,18 @@ mod tests {
         _ = timeout(FIRST_RETRY, queue.run(1, |_, _| std::future::pending())).await;
         queue.push('a', 2);
         assert_eq!(starts(&queue, 1, async {}).await, [(0, 'a', 2)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn work_that_is_cancelled_as_it_fails_is_not_tried_again() {
+        let queue = WorkQueue::new(Duration::ZERO);
+        queue.push('a', 0);
+        let script = async {
+            sleep(Duration::from_millis(5)).await;
+            queue.cancel(&'a');
+            assert!(queue.is_outdated(&'a'));
+        };
+        assert_eq!(starts(&queue, 1, script).await, [(0, 'a', 0)]);
     }
 
     #[tokio::test(start_paused = true)]

@@ -140,6 +140,16 @@ mod tests {
     }
 
     #[test]
+    fn a_fuzzed_ledger_is_refused_or_is_the_same_when_written_again() {
+        berth_fuzz::json(2000, &[serde_json::from_str(LEDGER_V1).unwrap()], |stored| {
+            let Ok(records) = decode(stored.to_string().as_bytes()) else { return false };
+            let again = serde_json::to_vec(&Stored { version: VERSION, records: &records }).unwrap();
+            assert_eq!(decode(&again).unwrap(), records);
+            true
+        });
+    }
+
+    #[test]
     fn a_newer_ledger_is_refused_and_left_alone() {
         let folder = tempfile::tempdir().unwrap();
         let (path, content) = (folder.path().join("ledger.json"), LEDGER_V1.replacen(": 1,", ": 2,", 1));

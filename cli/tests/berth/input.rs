@@ -59,3 +59,22 @@ fn a_file_that_cannot_be_used_is_refused_with_the_cause() {
         folder.put("nodes.csv", content).refuses(PACK, words);
     }
 }
+
+#[test]
+fn a_fuzzed_trace_gives_a_result_or_an_error_that_names_its_source() {
+    let folder = Folder::new();
+    let files = ["nodes.csv", "pods.csv", "jobs.csv"];
+    let heads = files.map(|it| String::from_iter(folder.read(it).split_inclusive('\n').take(5)));
+    for ((file, head), command) in files.iter().zip(&heads).zip([REPLAY, PACK, REPLAY]) {
+        files.iter().zip(&heads).for_each(|(file, head)| _ = folder.put(file, head));
+        berth_fuzz::bytes(100, &[head.as_bytes()], |bytes| {
+            let ran = folder.put(file, bytes).run(command);
+            assert!(
+                ran.code == Some(0)
+                    || ran.code == Some(1) && [".csv", "--pods"].iter().any(|it| ran.errors.contains(it)),
+                "{ran:?}"
+            );
+            ran.code == Some(0)
+        });
+    }
+}

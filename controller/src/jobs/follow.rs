@@ -19,7 +19,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
 };
 use kube::{ResourceExt, api::DynamicObject, core::PartialObjectMeta, runtime::watcher::Config};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 
 use super::{JobId, Performer, Queues, gated, workload};
 use crate::{
@@ -136,16 +136,9 @@ async fn route<K>(changes: impl Stream<Item = Change<K>>, see: impl Fn(&Key, K) 
     }
 }
 
-pub async fn workloads(queues: &Queues, performer: &Performer, listed: oneshot::Sender<()>) {
-    let (mut changes, mut listed) = (pin!(watch::<Workload>(&performer.client, Config::default())), Some(listed));
-    while let Some(change) = changes.next().await {
-        let Change::Object(key, object) = change else {
-            listed.take().map(|listed| listed.send(()));
-            continue;
-        };
-        let owner = object.as_ref().and_then(|it| workload::owner(it, &performer.config.kinds));
-        let parent = object.and_then(|mut it| it.labels_mut().remove(JOB_UID_LABEL));
-        let before = performer.index().set(key, owner.clone(), parent);
-        before.into_iter().chain(owner).for_each(|job| queues.changes.push(job, ()));
-    }
+pub fn workload(queues: &Queues, performer: &Performer, key: &Key, object: Option<&Workload>) {
+    let owner = object.and_then(|it| workload::owner(it, &performer.config.kinds));
+    let parent = object.and_then(|it| it.labels().get(JOB_UID_LABEL).cloned());
+    let before = performer.index().set(key.clone(), owner.clone(), parent);
+    before.into_iter().chain(owner).for_each(|job| queues.changes.push(job, ()));
 }

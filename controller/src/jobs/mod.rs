@@ -15,17 +15,18 @@ mod workload;
 
 use std::{fmt, sync::Arc, time::Duration};
 
+use berth_api::kueue::Workload;
 use berth_planner::Key;
 pub use defaults::LABEL as DEFAULT_QUEUE_LABEL;
 pub use gated::{GATE, MANAGED_LABEL};
 use kube::Client;
 use perform::Performer;
 pub use step::RESUBMITTED_ANNOTATION;
-use tokio::sync::oneshot;
+use tokio::sync::Notify;
 pub use webhook::routes;
 pub use workload::owner;
 
-use crate::{config::Config, work_queue::WorkQueue};
+use crate::{config::Config, watch::Change, work_queue::WorkQueue};
 
 /// One job, as against a later one with its name.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,23 +49,37 @@ struct Queues {
     changes: WorkQueue<JobId, ()>,
 }
 
-pub async fn run(client: Client, config: Arc<Config>) {
-    let queues = &Queues { arrivals: WorkQueue::new(Duration::ZERO), changes: WorkQueue::new(Duration::ZERO) };
-    let performer = &Performer::new(&client, config);
-    let (listed, is_listed) = oneshot::channel();
-    // A job whose Workload Kueue named would be stopped for having none, if it were looked at before that is known.
-    let work = async {
-        let _ = is_listed.await;
-        tokio::join!(
-            queues.arrivals.run(1, async |job, ()| performer.advance(&job, None).await),
-            queues.changes.run(8, async |job, ()| performer.advance(&job, Some(&queues.arrivals)).await),
-        )
-    };
-    tokio::join!(
-        follow::kinds(queues, performer),
-        follow::pods(queues, performer),
-        follow::workloads(queues, performer, listed),
-        defaults::run(&client),
-        work
-    );
+pub struct Jobs {
+    queues: Queues,
+    performer: Performer,
+    workloads_listed: Notify,
+}
+
+impl Jobs {
+    pub fn new(client: &Client, config: Arc<Config>) -> Arc<Self> {
+        let queues = Queues { arrivals: WorkQueue::new(Duration::ZERO), changes: WorkQueue::new(Duration::ZERO) };
+        Arc::new(Self { queues, performer: Performer::new(client, config), workloads_listed: Notify::new() })
+    }
+
+    /// It is shown the queues' watch of Workloads, as a second would double what the API server sends.
+    pub fn see(&self, change: &Change<Workload>) {
+        match change {
+            Change::Object(key, workload) => follow::workload(&self.queues, &self.performer, key, workload.as_ref()),
+            Change::Synced => self.workloads_listed.notify_one(),
+        }
+    }
+
+    pub async fn run(&self) {
+        let Self { queues, performer, workloads_listed } = self;
+        // A job whose Workload Kueue named would be stopped for having none, if it were looked at before that is known.
+        let work = async {
+            workloads_listed.notified().await;
+            tokio::join!(
+                queues.arrivals.run(1, async |job, ()| performer.advance(&job, None).await),
+                queues.changes.run(8, async |job, ()| performer.advance(&job, Some(&queues.arrivals)).await),
+            )
+        };
+        let defaults = defaults::run(&performer.client);
+        tokio::join!(follow::kinds(queues, performer), follow::pods(queues, performer), defaults, work);
+    }
 }

@@ -22,7 +22,7 @@ impl TryFrom<String> for Expression {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        Selector::compile(&text).map(|it| Self(it.into())).map_err(|why| format!("it is not CEL: {why}"))
+        Selector::compile_trusted(&text).map(|it| Self(it.into())).map_err(|why| format!("it is not CEL: {why}"))
     }
 }
 

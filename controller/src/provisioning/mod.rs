@@ -31,7 +31,7 @@ use tokio::sync::Notify;
 use crate::{
     clock, flavors,
     watch::{Change, updates, watch},
-    work_queue::{Next, WorkQueue},
+    work_queue::{AFTER_CONFLICT, Next, WorkQueue},
 };
 
 /// Of a Workload's annotations that become parameters of its requests.
@@ -114,9 +114,8 @@ pub async fn run(client: &Client, workloads: &WorkQueue<Key, ()>) {
         tokio::join!(
             checks.run(2, async |name, ()| provisioner.activate(&name).await.map(|()| Next::Done)),
             workloads.run(4, async |key, ()| match provisioner.advance(&key).await {
-                // The newer version is on its way.
-                Err(error) if refusal(&*error) != Some(409) => Err(error),
-                _ => Ok(Next::Done),
+                Err(error) if refusal(&*error) == Some(409) => Ok(Next::After(AFTER_CONFLICT)),
+                result => result.map(|()| Next::Done),
             }),
         )
     };

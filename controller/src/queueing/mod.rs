@@ -11,6 +11,7 @@
 mod lifecycle;
 mod metrics;
 mod model;
+mod pace;
 mod queue_status;
 mod record;
 mod sizing;
@@ -37,7 +38,8 @@ use writer::Writer;
 use crate::{
     clock,
     config::Config,
-    watch::{aside, updates},
+    jobs::Jobs,
+    watch::{as_updates, aside, updates, watch},
     work_queue::WorkQueue,
 };
 
@@ -67,8 +69,17 @@ impl Desk {
     }
 }
 
-/// With `checked` it decides, and tells there of each workload that has admission checks. Without, it only answers.
-pub async fn run(client: &Client, config: &Arc<Config>, desk: &Desk, checked: Option<&[&WorkQueue<Key, ()>]>) {
+/// Whom a leader tells of workloads.
+pub struct Listeners<'a> {
+    /// Of each that has admission checks.
+    pub checked: &'a [&'a WorkQueue<Key, ()>],
+    pub jobs: Arc<Jobs>,
+}
+
+/// With `listeners` it decides. Without, it only answers.
+pub async fn run(client: &Client, config: &Arc<Config>, desk: &Desk, listeners: Option<Listeners<'_>>) {
+    let (checked, jobs) = listeners.map(|it| (it.checked, it.jobs)).unzip();
+    let workloads = watch(client, Filter::default()).inspect(move |change| jobs.iter().for_each(|it| it.see(change)));
     let (writer, all) = (Writer::new(client), Filter::default);
     let named = |name| all().fields(&format!("metadata.name={name}"));
     let mut watches = vec![
@@ -79,7 +90,7 @@ pub async fn run(client: &Client, config: &Arc<Config>, desk: &Desk, checked: Op
         updates(client, all(), Model::cluster_queue),
         updates(client, all(), Model::local_queue),
         updates(client, all(), Model::priority_class),
-        updates(client, all(), Model::workload),
+        as_updates(workloads, Model::workload),
         updates(client, all(), Model::claim_template),
         updates(client, all(), Model::claim),
         updates(client, all(), Model::device_class),

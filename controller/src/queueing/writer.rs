@@ -7,7 +7,7 @@ use berth_api::{
     events::{Recorder, Severity},
     kueue::{AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload},
     own::{CapacityReport, GpuProfile, SavingsReport},
-    report::describe,
+    report::{describe, refusal},
 };
 use berth_planner::Key;
 use k8s_openapi::api::{
@@ -21,15 +21,19 @@ use kube::{
 };
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use tokio::sync::{Mutex, mpsc};
+use tokio::{
+    sync::{Mutex, mpsc},
+    time::Instant,
+};
 
 use super::{
+    pace::{Lane, Pace},
     steering::{self, Move},
     taints,
 };
 use crate::{
     digest::Marks,
-    work_queue::{Next, WorkQueue},
+    work_queue::{AFTER_CONFLICT, Next, WorkQueue},
 };
 
 /// Kueue's. Whoever removes an admission by server-side apply does so under this name, and removes only what it owns.
@@ -129,20 +133,31 @@ pub struct News {
 pub struct Writer {
     client: Client,
     urgent: WorkQueue<Target, Write>,
-    cosmetic: WorkQueue<Target, Write>,
+    /// The cosmetic writes: of Workloads, and of all else, which thousands of those must not hold up.
+    reasons: WorkQueue<Target, Write>,
+    reports: WorkQueue<Target, Write>,
+    pace: Pace,
     news: (mpsc::Sender<News>, Mutex<mpsc::Receiver<News>>),
 }
 
 impl Writer {
     pub fn new(client: &Client) -> Self {
         let (sender, receiver) = mpsc::channel(MOST_NEWS);
-        let (urgent, cosmetic) = (WorkQueue::new(Duration::ZERO), WorkQueue::new(MERGE_WINDOW));
-        Self { client: client.clone(), urgent, cosmetic, news: (sender, receiver.into()) }
+        let [urgent, reasons, reports] = [Duration::ZERO, MERGE_WINDOW, MERGE_WINDOW].map(WorkQueue::new);
+        Self {
+            client: client.clone(),
+            urgent,
+            reasons,
+            reports,
+            pace: Pace::default(),
+            news: (sender, receiver.into()),
+        }
     }
 
     /// Replaces the object's write that has yet to begin.
     pub fn push(&self, target: Target, write: Option<Write>) {
-        for (queue, is_urgent) in [(&self.urgent, true), (&self.cosmetic, false)] {
+        let cosmetic = if target.kind == Kind::Workload { &self.reasons } else { &self.reports };
+        for (queue, is_urgent) in [(&self.urgent, true), (cosmetic, false)] {
             match write.as_ref().filter(|write| write.urgent == is_urgent) {
                 Some(write) => queue.push(target.clone(), write.clone()),
                 None => queue.cancel(&target),
@@ -157,18 +172,31 @@ impl Writer {
     }
 
     pub async fn run(&self) {
-        let write = |target, write| self.write(target, write);
+        let urgent = async |target, write| {
+            self.pace.note_urgent();
+            self.write(target, write).await
+        };
         let recorder = Recorder { client: self.client.clone(), reporter: "berth-controller" };
         let events = async {
-            let mut all = self.news.1.lock().await;
+            let (mut all, lane) = (self.news.1.lock().await, Lane::default());
             while let Some(News { about, uid, severity, reason, note }) = all.recv().await {
                 let (ApiResource { api_version, kind, .. }, Key { namespace, name }) = (about.resource(), about.key);
                 let [api_version, kind, namespace, name, uid] = [api_version, kind, namespace, name, uid].map(Some);
                 let about = ObjectReference { api_version, kind, namespace, name, uid, ..ObjectReference::default() };
+                self.pace.make_way(&lane).await;
                 recorder.tell(about, severity, &reason, &note).await;
             }
         };
-        tokio::join!(self.urgent.run(16, write), self.cosmetic.run(4, write), events);
+        tokio::join!(self.urgent.run(16, urgent), self.trickle(&self.reasons), self.trickle(&self.reports), events);
+    }
+
+    async fn trickle(&self, queue: &WorkQueue<Target, Write>) {
+        let lane = Lane::default();
+        let write = async |target, write| {
+            self.pace.make_way(&lane).await;
+            if queue.is_outdated(&target) { Ok(Next::Done) } else { self.write(target, write).await }
+        };
+        queue.run(2, write).await;
     }
 
     async fn write(&self, target: Target, Write { uid, version, change, .. }: Write) -> Result<Next> {
@@ -176,6 +204,8 @@ impl Writer {
         let Key { namespace, name } = &target.key;
         let namespace = Some(namespace.as_str()).filter(|it| !it.is_empty());
         let request = Request::new(<DynamicObject as kube::Resource>::url_path(&resource, namespace));
+        // Its conflict is with another object of its name.
+        let is_deletion = matches!(change, Change::Delete | Change::DeleteJob(_));
         let (merge, metadata) = (PatchParams::apply(MANAGER), json!({ "name": name, "resourceVersion": version }));
         let request = match change {
             Change::Steer(step) => return steering::write(&self.client, &target.key, &uid, step).await,
@@ -203,7 +233,11 @@ impl Writer {
                 request.delete(name, &DeleteParams { preconditions, ..DeleteParams::background() })
             }
         };
-        match self.client.request::<IgnoredAny>(request?).await {
+        let began = Instant::now();
+        let answer = self.client.request::<IgnoredAny>(request?).await;
+        self.pace.note_answer(began, answer.as_ref().is_err_and(|it| matches!(refusal(it), None | Some(429 | 500..))));
+        match answer {
+            Err(kube::Error::Api(status)) if status.is_conflict() && !is_deletion => Ok(Next::After(AFTER_CONFLICT)),
             Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => Ok(Next::Done),
             // Its namespace is being deleted.
             Err(kube::Error::Api(status)) if status.message.contains("because it is being terminated") => {

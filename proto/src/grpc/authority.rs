@@ -178,6 +178,28 @@ mod tests {
         assert_eq!(error.to_string(), "HTTP/2: headers over 16 KiB");
     }
 
+    #[test]
+    fn a_fuzzed_connection_passes_on_only_whole_frames_and_never_another_authority() {
+        let mut encoder = Encoder::new();
+        let (first, second) = (request(&mut encoder), request(&mut encoder));
+        let frames = [
+            Frame { kind: HEADERS, flags: PADDED, stream: 1, payload: [&[1], &first[..7], &[0]].concat() },
+            Frame { kind: CONTINUATION, flags: END_HEADERS, stream: 1, payload: first[7..].to_vec() },
+            Frame { kind: 0, flags: END_STREAM, stream: 1, payload: vec![1; 9] },
+            Frame { kind: HEADERS, flags: END_HEADERS, stream: 3, payload: second },
+        ];
+        berth_fuzz::bytes(10_000, &[&Vec::from_iter(frames.iter().flat_map(Frame::to_bytes))], |bytes| {
+            let mut output = Vec::new();
+            let result = block_on(rewrite([&[0; PREFACE], bytes].concat().as_slice(), &mut output));
+            let mut rest = &output[PREFACE..];
+            while let Some(frame) = block_on(Frame::read(&mut rest)).unwrap() {
+                let headers = (frame.kind == HEADERS).then(|| Decoder::new().decode(&frame.payload).unwrap());
+                assert!(headers.iter().flatten().all(|(name, value)| name != b":authority" || value == b"localhost"));
+            }
+            result.is_ok()
+        });
+    }
+
     proptest! {
         #[test]
         fn any_block_is_refused_or_comes_out_decodable(flags: u8, payload: Vec<u8>) {

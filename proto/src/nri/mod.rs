@@ -190,6 +190,10 @@ async fn answer(request: &pb::Request, plugin: &impl Plugin) -> Result<pb::Respo
 
 #[cfg(test)]
 mod tests {
+    use std::io::Cursor;
+
+    use futures::executor::block_on;
+
     use super::*;
 
     /// Fails every event, and says what it saw.
@@ -225,6 +229,32 @@ mod tests {
         let (status, payload) =
             call("Synchronize", pb::SynchronizeRequest { pods: vec![pod()], containers: Vec::new(), more: true }).await;
         assert_eq!((status.code, payload), (0, vec![0x10, 1]));
+    }
+
+    #[test]
+    fn fuzzed_frames_are_refused_or_answered() {
+        let container = Some(pb::Container::default());
+        let calls = [
+            (
+                "Synchronize",
+                pb::SynchronizeRequest { pods: vec![pod()], containers: Vec::new(), more: true }.encode_to_vec(),
+            ),
+            ("StateChange", pb::StateChangeEvent { event: 1, pod: Some(pod()), container: None }.encode_to_vec()),
+            ("CreateContainer", pb::PodRequest { pod: Some(pod()), container }.encode_to_vec()),
+        ];
+        let samples = calls.map(|(method, payload)| {
+            let body = pb::Request { method: method.into(), payload, ..Default::default() }.encode_to_vec();
+            let (mut bytes, message) = (Vec::new(), Message { channel: Channel::Plugin, call: 1, body });
+            block_on(Wire::new(Cursor::new(&mut bytes)).send(Kind::Request, message)).unwrap();
+            bytes
+        });
+        berth_fuzz::bytes(10_000, &samples.each_ref().map(Vec::as_slice), |bytes| {
+            let Ok(message) = block_on(Wire::new(Cursor::new(bytes.to_vec())).receive()) else { return false };
+            assert!(message.body.len() < bytes.len());
+            let request = pb::Request::decode(&*message.body).ok();
+            let response = request.and_then(|it| block_on(answer(&it, &Echo)).ok());
+            response.inspect(|it| assert!(it.status.is_some())).is_some()
+        });
     }
 
     #[tokio::test]

@@ -94,7 +94,7 @@ pub fn run(
         }
         write(&format!("{},{place}", cell(&name)))?;
     }
-    ensure!(pods > 0, "the list of pods has no row that can be used");
+    ensure!(pods > 0, "--pods: it has no row that can be used");
 
     let outcomes = Vec::from_iter(policies.iter().zip(&runs).map(|(policy, run)| Outcome {
         policy: *policy,

@@ -1,5 +1,7 @@
 //! Watches that keep no objects: they pass each one on, and remember only its name.
 
+mod decoded;
+
 use std::{collections::BTreeSet, fmt::Debug, mem};
 
 use berth_api::{
@@ -7,6 +9,7 @@ use berth_api::{
     report::describe,
 };
 use berth_planner::Key;
+use decoded::Decoded;
 use futures::{
     Stream, StreamExt,
     stream::{self, BoxStream},
@@ -14,7 +17,6 @@ use futures::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{
     Api, Client, Resource,
-    core::DeserializeGuard,
     runtime::{
         WatchStreamExt,
         watcher::{Config, Error, Event, watcher},
@@ -48,25 +50,23 @@ where
 {
     let (mut tracker, recorder) =
         (Tracker::default(), Recorder { client: client.clone(), reporter: "berth-controller" });
-    watcher(Api::<DeserializeGuard<K>>::all_with(client.clone(), &kind), config).default_backoff().flat_map(
-        move |event| {
-            if let Ok(Event::Apply(object) | Event::InitApply(object)) = &event
-                && let Err(invalid) = &object.0
-            {
-                let (recorder, about) = (recorder.clone(), object.object_ref(&kind));
-                let note = format!("Berth cannot read it, and acts on what it last read: {}", invalid.error);
-                tracing::error!(kind = %K::kind(&kind), key = %key(object.meta()), "{note}");
-                tokio::spawn(async move { recorder.tell(about, Severity::Warning, "Unreadable", &note).await });
-            }
-            // One that has expired is only listed again.
-            if let Err(error) = &event
-                && !matches!(error, Error::WatchError(status) if status.code == 410)
-            {
-                tracing::warn!(kind = %K::kind(&kind), error = describe(error), "watch failed");
-            }
-            stream::iter(event.map(|event| tracker.changes(event)).unwrap_or_default())
-        },
-    )
+    watcher(Api::<Decoded<K>>::all_with(client.clone(), &kind), config).default_backoff().flat_map(move |event| {
+        if let Ok(Event::Apply(object) | Event::InitApply(object)) = &event
+            && let Err(invalid) = &object.0
+        {
+            let (recorder, about) = (recorder.clone(), object.object_ref(&kind));
+            let note = format!("Berth cannot read it, and acts on what it last read: {}", invalid.error);
+            tracing::error!(kind = %K::kind(&kind), key = %key(object.meta()), "{note}");
+            tokio::spawn(async move { recorder.tell(about, Severity::Warning, "Unreadable", &note).await });
+        }
+        // One that has expired is only listed again.
+        if let Err(error) = &event
+            && !matches!(error, Error::WatchError(status) if status.code == 410)
+        {
+            tracing::warn!(kind = %K::kind(&kind), error = describe(error), "watch failed");
+        }
+        stream::iter(event.map(|event| tracker.changes(event)).unwrap_or_default())
+    })
 }
 
 /// A change of one object, to be applied to a model; or `None` for the end of a watch's first list.
@@ -81,11 +81,18 @@ pub fn updates<K, M: 'static>(
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
+    as_updates(watch(client, config), apply)
+}
+
+pub fn as_updates<K: Send + 'static, M: 'static>(
+    changes: impl Stream<Item = Change<K>> + Send + 'static,
+    apply: fn(&mut M, Key, Option<K>),
+) -> BoxStream<'static, Update<M>> {
     let update = move |change| -> Update<M> {
         let Change::Object(key, object) = change else { return None };
         Some(Box::new(move |model| apply(model, key, object)))
     };
-    watch(client, config).map(update).boxed()
+    changes.map(update).boxed()
 }
 
 /// For a watch that nothing waits for, as its kind may not be installed. The end of its first list is a change like any other.
@@ -102,7 +109,7 @@ struct Tracker {
 }
 
 impl Tracker {
-    fn changes<K: Resource>(&mut self, event: Event<DeserializeGuard<K>>) -> Vec<Change<K>> {
+    fn changes<K: Resource>(&mut self, event: Event<Decoded<K>>) -> Vec<Change<K>> {
         match event {
             Event::Init => {
                 self.unseen.append(&mut self.known);
@@ -139,7 +146,7 @@ mod tests {
     fn a_relist_deletes_what_it_lacks_and_keeps_what_it_cannot_decode() {
         let listed = |name, spec| {
             let object = json!({ "metadata": { "name": name }, "spec": spec });
-            Event::InitApply(serde_json::from_value::<DeserializeGuard<Namespace>>(object).unwrap())
+            Event::InitApply(serde_json::from_value::<Decoded<Namespace>>(object).unwrap())
         };
         let first =
             [Event::Init, listed("a", json!({})), listed("b", json!({})), listed("c", json!({})), Event::InitDone];

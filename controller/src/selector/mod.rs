@@ -1,5 +1,7 @@
 //! Evaluates the CEL selectors of DRA, as the scheduler does.
 
+mod cost;
+
 use std::{
     collections::HashMap,
     panic::{AssertUnwindSafe, catch_unwind},
@@ -14,6 +16,8 @@ use kube_cel::{
 /// The parser recurses, and a thread's stack is small. No selector that people write comes near.
 const MAX_NESTING: usize = 24;
 const MAX_OPERATORS: usize = 256;
+/// For one device. The API server allows fifty times as many, which would hold up every queue.
+const MAX_STEPS: u64 = 20_000;
 /// For a thread that compiles or evaluates.
 pub const STACK: usize = 64 << 20;
 
@@ -35,6 +39,15 @@ pub struct Evaluator {
 
 impl Selector {
     pub fn compile(expression: &str) -> Result<Self, String> {
+        let selector = Self::compile_trusted(expression)?;
+        match cost::steps(&selector.program) {
+            ..=MAX_STEPS => Ok(selector),
+            _ => Err(format!("it could take over {MAX_STEPS} steps for one device; use fewer loops, or shorter lists")),
+        }
+    }
+
+    /// For an administrator's, which is not about devices.
+    pub fn compile_trusted(expression: &str) -> Result<Self, String> {
         let (source, literals) = prepare(expression)?;
         let compiled = catch_unwind(|| Parser::default().enable_optional_syntax(true).parse(&source))
             .map_err(|_| "it cannot be parsed")?;
@@ -181,11 +194,10 @@ mod tests {
         });
         let device = json!({ "name": "d", "attributes": attributes, "capacity": { "memory": { "value": "9984Mi" } } });
         let expression = expression.replace("ATTRIBUTES", "device.attributes['gpu.nvidia.com']");
-        Ok(Evaluator::default().accepts(
-            &Selector::compile(&expression)?,
-            "gpu.nvidia.com",
-            &serde_json::from_value(device).unwrap(),
-        ))
+        let device = serde_json::from_value(device).unwrap();
+        let evaluate =
+            move || Ok(Evaluator::default().accepts(&Selector::compile(&expression)?, "gpu.nvidia.com", &device));
+        std::thread::Builder::new().stack_size(STACK).spawn(evaluate).unwrap().join().unwrap()
     }
 
     #[test]
@@ -203,6 +215,35 @@ mod tests {
             assert_eq!(accepts(&format!("!({expression}\n)")), Ok(false), "{expression}");
         }
         assert_eq!((accepts("ATTRIBUTES.uuid == 'x'"), accepts("ATTRIBUTES.uuid != 'x'")), (Ok(false), Ok(false)));
+    }
+
+    #[test]
+    fn what_could_take_long_is_refused_unevaluated() {
+        let nest = |depth, inner: &str, outer: &str| (0..depth).fold(inner.to_owned(), |it, _| outer.replace('@', &it));
+        let (ten, names) = ("[0, 1, 2, 3, 4, 5, 6, 7, 8, 9]", format!("['{}']", ["NVIDIA H200 NVL"; 50].join("', '")));
+        for usual in [
+            nest(2, "true", &format!("{ten}.all(it, @)")),
+            format!("!{names}.exists(it, ATTRIBUTES.productName == it) && !(ATTRIBUTES.profile in {names})"),
+            "ATTRIBUTES.exists(name, name.startsWith('product')) && lists.range(8).all(it, it < 8)".into(),
+        ] {
+            assert_eq!(accepts(&usual), Ok(true), "{usual}");
+        }
+        for costly in [
+            nest(5, "true", &format!("{ten}.all(it, @)")),
+            nest(3, "true", "ATTRIBUTES.all(it, @)"),
+            format!("cel.bind(x, 'aaaa', {})", nest(20, "x == ''", "cel.bind(x, x + x + x + x, @)")),
+            nest(9, "'aaaa'", "@.replace('a', 'aaaaaaaaaa')") + " == ''",
+            "lists.range(1000000000).size() > 0".into(),
+            "lists.range(1000 * 1000).size() > 0".into(),
+        ] {
+            assert!(accepts(&costly).unwrap_err().contains("20000 steps"), "{costly}");
+        }
+    }
+
+    #[test]
+    fn a_fuzzed_selector_is_refused_or_gives_one_answer() {
+        let sample = "cel.bind(a, ATTRIBUTES, a.?profile.orValue('(') in ['1g.10gb'] && [1, 2].all(b, b > 0)) // it's";
+        berth_fuzz::text(200, &[sample], |text| accepts(text).inspect(|it| assert_eq!(accepts(text), Ok(*it))).is_ok());
     }
 
     #[test]

@@ -1,0 +1,98 @@
+//! An object as a watch gives it. One that cannot be read must not end the watch, and so is a value too.
+//!
+//! Reading is most of the controller's work. kube's `DeserializeGuard` builds each object three times over, and this once.
+//! It relies on an event's type coming before its object, as the API server writes them.
+
+use std::borrow::Cow;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::Resource;
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeOwned, Error, IgnoredAny},
+};
+use serde_json::value::RawValue;
+
+#[derive(Clone, Debug)]
+pub struct Decoded<K>(pub Result<K, Box<Unreadable>>);
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Unreadable {
+    metadata: ObjectMeta,
+    #[serde(skip)]
+    pub error: String,
+}
+
+impl<'de, K: DeserializeOwned> Deserialize<'de> for Decoded<K> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let raw = Box::<RawValue>::deserialize(deserializer)?;
+        let text = without_managed_fields(raw.get());
+        serde_json::from_str(&text).map(|object| Self(Ok(object))).or_else(|error| {
+            let rest: Unreadable = serde_json::from_str(&text).map_err(D::Error::custom)?;
+            Ok(Self(Err(Unreadable { error: error.to_string(), ..rest }.into())))
+        })
+    }
+}
+
+/// They are half of an object, and nothing here reads them. No string holds the key, since its quotes would be escaped.
+fn without_managed_fields(text: &str) -> Cow<'_, str> {
+    const KEY: &str = r#""managedFields":"#;
+    let cut = || {
+        let (before, rest) = text.split_at(text.find(r#""managedFields":[{"#)? + KEY.len());
+        let mut values = serde_json::Deserializer::from_str(rest).into_iter::<IgnoredAny>();
+        values.next()?.ok()?;
+        Some([before, "null", &rest[values.byte_offset()..]].concat())
+    };
+    cut().map_or(text.into(), Cow::Owned)
+}
+
+impl<K: Resource> Resource for Decoded<K> {
+    type DynamicType = K::DynamicType;
+    type Scope = K::Scope;
+
+    fn kind(kind: &K::DynamicType) -> Cow<'_, str> {
+        K::kind(kind)
+    }
+
+    fn group(kind: &K::DynamicType) -> Cow<'_, str> {
+        K::group(kind)
+    }
+
+    fn version(kind: &K::DynamicType) -> Cow<'_, str> {
+        K::version(kind)
+    }
+
+    fn plural(kind: &K::DynamicType) -> Cow<'_, str> {
+        K::plural(kind)
+    }
+
+    fn metadata_api() -> bool {
+        K::metadata_api()
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        self.0.as_ref().map_or_else(|it| &it.metadata, K::meta)
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        self.0.as_mut().map_or_else(|it| &mut it.metadata, K::meta_mut)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Namespace;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_the_managed_fields_are_left_out() {
+        let annotations = json!({ "copy": r#"{"managedFields":[{}]}"#, "managedFields": "[{" });
+        let kept = json!({ "annotations": annotations, "name": "a" });
+        let mut metadata = kept.clone();
+        metadata["managedFields"] = json!([{ "manager": "]", "fieldsV1": { "f:spec": {} } }]);
+        let read: Decoded<Namespace> = serde_json::from_str(&json!({ "metadata": metadata }).to_string()).unwrap();
+        assert_eq!(json!(read.0.unwrap().metadata), kept);
+    }
+}
