@@ -92,6 +92,12 @@ queue:
   # Serves visibility.kueue.x-k8s.io, which needs the API server's aggregation layer.
   visibility: true
 
+# Closes Kubernetes' own ways round quota, for tenants: docs/security.md.
+tenants:
+  # The labels of their namespaces, such as {tenant: "true"}. There, only what a queue has admitted gets an accelerator or a
+  # claim. Empty is none.
+  namespaceLabels: {}
+
 dashboard:
   # Serves the page that `berth dashboard` opens, which needs the API server's aggregation layer: docs/dashboard.md.
   enabled: true

@@ -70,14 +70,14 @@ subjects:
 {{- kindIs "string" $config | ternary $config (toYaml $config) }}
 {{- end }}
 
-{{/* In JSON: each kind by its name, with its API group and version, and whether it is queued. */}}
+{{/* In JSON: each kind by its name, with its API group and version, whether it is queued, and whether it can be suspended. */}}
 {{- define "berth.kinds" -}}
 {{- $frameworks := include "berth.config" . | fromYaml | dig "integrations" dict | default dict | dig "frameworks" nil }}
 {{- $all := dict }}
 {{- range $name, $kind := merge (deepCopy .Values.queue.kinds) (.Files.Get "files/kinds.yaml" | fromYaml) }}
 {{- $queued := or (hasKey $.Values.queue.kinds $name) (kindIs "invalid" $frameworks) (has $name (default list $frameworks)) }}
 {{- $group := dir $kind.apiVersion | trimPrefix "." }}
-{{- $_ := set $all $name (dict "group" $group "version" (base $kind.apiVersion) "kind" $kind.kind "plural" $kind.plural "queued" $queued) }}
+{{- $_ := set $all $name (dict "group" $group "version" (base $kind.apiVersion) "kind" $kind.kind "plural" $kind.plural "queued" $queued "suspends" (hasKey $kind "suspend")) }}
 {{- end }}
 {{- toJson $all }}
 {{- end }}

@@ -6,6 +6,7 @@ mod chart;
 mod examples;
 mod monitoring;
 mod release;
+mod tenants;
 
 use std::{env, fs, path::PathBuf, process::Command, time::Instant};
 
@@ -19,11 +20,12 @@ fn a_packaged_release_is_installed_upgraded_watched_and_removed() {
     let _turn = turn();
     let cluster = &Own::try_up("pkg", "--nodes a3-ultra:2 --stock --no-install").unwrap();
     let packages = &Packages::new();
-    let steps: [(_, &dyn Fn()); 10] = [
+    let steps: [(_, &dyn Fn()); 11] = [
         ("install", &|| release::an_older_one_runs_the_examples_of_claims(cluster, packages)),
         ("upgrade", &|| release::an_upgrade_restarts_no_pod_and_refuses_no_job(cluster, packages)),
         ("agent", &|| access::an_agent_changes_only_what_is_its_own(cluster)),
         ("roles", &|| access::each_role_does_its_work_and_no_more(cluster)),
+        ("tenant", &|| tenants::a_tenant_has_no_way_round_the_queue(cluster)),
         ("rotation", &|| certificates::those_of_an_issuer_are_followed_under_a_new_authority(cluster)),
         ("monitoring", &|| monitoring::prometheus_finds_all_that_the_dashboard_shows(cluster)),
         ("drain", &|| release::a_drain_leaves_one_controller(cluster)),

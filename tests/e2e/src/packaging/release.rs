@@ -67,7 +67,7 @@ pub fn an_upgrade_restarts_no_pod_and_refuses_no_job(cluster: &Cluster, packages
 
     let values = "logLevel=info,platform=gke,consolidation.interval=1s,controller.certificateLifetimeSeconds=30,\
         certManager.enabled=true,monitoring.serviceMonitor.enabled=true,monitoring.alerts.enabled=true,\
-        monitoring.grafana.enabled=true";
+        monitoring.grafana.enabled=true --set-string tenants.namespaceLabels.tenant=true";
     thread::scope(|scope| {
         let upgrade = scope.spawn(|| {
             helm(cluster, &format!("upgrade berth {} --reuse-values --set {values}", packages.new.display())).unwrap();

@@ -1,0 +1,80 @@
+{{- /* Kubernetes runs any pod, queued or not. These leave a tenant no way to an accelerator but through a queue.
+
+       Anything in an object can be forged, so they go by who writes it. One who may do so in every namespace, as an
+       administrator or an operator may, is believed about an object's owner. */}}
+
+{{- /* A policy and its binding, up to its own variables. Takes the root context, its name and its rules. */}}
+{{- define "berth.tenantPolicy" -}}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: {{ index . 1 }}}
+spec: {policyName: {{ index . 1 }}, validationActions: [Deny]}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: {{ index . 1 }}}
+spec:
+  matchConstraints:
+    namespaceSelector: {matchLabels: {{ toJson (index . 0).Values.tenants.namespaceLabels }}}
+    resourceRules: {{ toJson (index . 2) }}
+  variables:
+    - name: isTrusted
+      expression: >-
+        (request.operation == "CREATE" ? ["create"] : ["update", "patch"]).exists(verb,
+          authorizer.group(request.resource.group).resource(request.resource.resource).check(verb).allowed())
+    - name: owners
+      expression: >-
+        dyn(object).metadata.?ownerReferences.orValue([]).filter(it, it.?controller.orValue(false))
+          .map(it, it.apiVersion.split("/")[0] + "/" + it.kind)
+    - {name: hasQueue, expression: 'dyn(object).metadata.?labels[?"kueue.x-k8s.io/queue-name"].orValue("") != ""'}
+{{- end }}
+
+{{- if and .Values.queue.enabled (.Values.tenants).namespaceLabels }}
+{{- $both := list "CREATE" "UPDATE" }}
+{{- $jobs := list }}
+{{- $owners := list }}
+{{- range include "berth.kinds" . | fromJson }}
+{{- if and .queued .suspends }}
+{{- $jobs = append $jobs (dict "apiGroups" (list .group) "apiVersions" (list "*") "resources" (list .plural) "operations" $both) }}
+{{- $owners = append $owners (printf "%s/%s" .group .kind) }}
+{{- end }}
+{{- end }}
+{{ include "berth.tenantPolicy" (list . "berth-tenant-pods" (list (dict "apiGroups" (list "") "apiVersions" (list "v1") "resources" (list "pods") "operations" $both))) }}
+    - name: hasDevices
+      expression: >-
+        object.spec.?resourceClaims.orValue([]).size() > 0
+        || (object.spec.containers + object.spec.?initContainers.orValue([])).exists(it, dyn(it).?resources.?limits.orValue({})
+          .exists(name, ["nvidia.com/", "google.com/tpu", "deviceclass.resource.kubernetes.io/"].exists(start, name.startsWith(start))))
+  validations:
+    - message: a pod with an accelerator or a claim must be queued here; give it, or its job, the label kueue.x-k8s.io/queue-name
+      expression: >-
+        oldObject != null || !variables.hasDevices
+        || variables.hasQueue && object.spec.?schedulingGates.orValue([]).exists(it, it.name == "kueue.x-k8s.io/admission")
+        || variables.owners.exists(it, it in {{ toJson $owners }}) && variables.isTrusted
+    # Its job would make another, and this one would run on.
+    - message: a pod with an accelerator or a claim cannot be taken from its job; leave its labels and owners as they are
+      expression: >-
+        oldObject == null || !variables.hasDevices || !has(oldObject.metadata.ownerReferences)
+        || object.metadata.?labels == oldObject.metadata.?labels && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+        || variables.isTrusted
+{{- if $jobs }}
+{{ include "berth.tenantPolicy" (list . "berth-tenant-jobs" $jobs) }}
+  validations:
+    - message: a job must be queued here; give it the label kueue.x-k8s.io/queue-name
+      expression: >-
+        oldObject != null || variables.hasQueue || variables.owners.exists(it, it in {{ toJson $owners }}) && variables.isTrusted
+    - message: a job's owners cannot be chosen here, nor its queue taken away
+      expression: >-
+        (oldObject == null ? variables.owners.size() == 0 : object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+          && (variables.hasQueue || object.spec == oldObject.spec && object.metadata.?labels == oldObject.metadata.?labels))
+        || variables.isTrusted
+{{- end }}
+{{ include "berth.tenantPolicy" (list . "berth-tenant-workloads" (list (dict "apiGroups" (list "kueue.x-k8s.io") "apiVersions" (list "v1beta2") "resources" (list "workloads" "workloads/status") "operations" (append $both "DELETE")))) }}
+  validations:
+    - message: Workloads are Berth's to write here; you may only stop and resume one, by spec.active
+      expression: >-
+        request.operation == "UPDATE" && request.?subResource.orValue("") == "" && {{ include "berth.onlyPauses" . }}
+        || request.operation == "DELETE" && authorizer.group("kueue.x-k8s.io").resource("workloads").check("delete").allowed()
+        || request.operation != "DELETE" && variables.isTrusted
+{{- end }}
