@@ -20,3 +20,4 @@ mod publishing;
 mod queueing;
 mod rig;
 mod sharing;
+mod soak;

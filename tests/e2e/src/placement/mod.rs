@@ -11,7 +11,7 @@ use std::{env, panic::catch_unwind};
 use serde_json::{Value, json};
 
 use crate::rig::{
-    Cluster, Own, becomes,
+    Cluster, Dice, Own, becomes,
     manifests::{Pod, queues, template},
     text, turn, until,
 };
@@ -106,22 +106,4 @@ fn running(cluster: &Cluster, job: &str, count: usize) -> (Vec<String>, Vec<Stri
 fn occupy(cluster: &Cluster, nodes: &[&str], gpus: u32) {
     cluster.apply(&Vec::from_iter(nodes.iter().map(|node| with_gpus(gpus).on(node).named(node))));
     nodes.iter().for_each(|node| cluster.await_running(node));
-}
-
-/// The same for the same seed.
-struct Dice(u64);
-
-impl Dice {
-    fn below(&mut self, bound: u32) -> u32 {
-        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        u32::try_from(self.0 >> 33).unwrap() % bound
-    }
-
-    fn one_in(&mut self, chances: u32) -> bool {
-        self.below(chances) == 0
-    }
-
-    fn pick<T: Clone>(&mut self, all: &[T]) -> T {
-        all[self.below(all.len().try_into().unwrap()) as usize].clone()
-    }
 }

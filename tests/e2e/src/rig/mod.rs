@@ -2,11 +2,12 @@
 
 mod audit;
 mod cluster;
+mod dice;
 pub mod manifests;
 pub mod metrics;
 mod network;
 mod node;
-mod reader;
+pub mod reader;
 mod stage;
 
 use std::{
@@ -26,6 +27,7 @@ use std::{
 use anyhow::{Result, ensure};
 pub use audit::Audit;
 pub use cluster::{Cluster, Own, condition};
+pub use dice::Dice;
 pub use network::NETWORK_STATE;
 use serde_json::Value;
 pub use stage::{CPU_NODE, NODE_1, NODE_2, Stage};

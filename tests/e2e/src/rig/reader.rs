@@ -16,7 +16,7 @@ use kube::{
 use serde_json::{Value, json};
 use tokio::{runtime::Runtime, time::timeout};
 
-static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 /// By the text of the kubeconfig, since a later cluster can have the same name.
 static READERS: Mutex<BTreeMap<String, Arc<Reader>>> = Mutex::new(BTreeMap::new());
 
@@ -50,14 +50,17 @@ pub fn get(kubeconfig: &str, namespace: &str, what: &str) -> Option<Value> {
     Some(value)
 }
 
+/// With the text of a kubeconfig.
+pub async fn connect(file: &str) -> Option<Client> {
+    let file = Kubeconfig::from_yaml(file).ok()?;
+    let mut config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.ok()?;
+    config.proxy_url = None;
+    Client::try_from(config).ok()
+}
+
 impl Reader {
     async fn open(file: &str) -> Option<Self> {
-        let mut config =
-            Config::from_custom_kubeconfig(Kubeconfig::from_yaml(file).ok()?, &KubeConfigOptions::default())
-                .await
-                .ok()?;
-        config.proxy_url = None;
-        let client = Client::try_from(config).ok()?;
+        let client = connect(file).await?;
         let (core, others) =
             tokio::try_join!(client.list_core_api_versions_aggregated(), client.list_api_groups_aggregated()).ok()?;
         let mut kinds = Vec::new();

@@ -1,0 +1,54 @@
+# shellcheck shell=bash
+# Runs each queue controller on each load, with a new API server each time.
+
+cluster() { "${root:?}/hack/cluster" "$1" --name "bench-$$" "${@:2}"; }
+
+# Prints the row of load $1 and controller $2. The rest is that controller's command, but for its kubeconfig.
+measure_controller() {
+  local folder=${target:?}/bench/$1-$2
+  rm -rf "$folder" && mkdir -p "$folder"
+  cluster up --nodes none --no-install >"$folder/cluster.log" 2>&1 || die "see $folder/cluster.log"
+  eval "$(cluster env)"
+  "$target/release/berth-controller" crds | kubectl create --filename=- >/dev/null
+  kubectl wait --for=condition=Established crds --all >/dev/null
+  # Kueue's runner looks for its checkout, from the working directory.
+  env --chdir="${runner:-.}" "$target/release/berth-bench" controller "$1" --name "$2" --folder "$folder" ${runner:+--runner "$runner"} -- \
+    "${@:3}" ${3:+--kubeconfig "$KUBECONFIG"}
+  cluster down >/dev/null 2>&1
+}
+
+compare_controllers() {
+  local peer='' runner='' loads=() load
+  while (($#)); do
+    case $1 in
+      --peer) peer=$(realpath "${2:?--peer needs a value}") && shift ;;
+      --runner) runner=$(realpath "${2:?--runner needs a value}") && shift ;;
+      deep | big | reaction | failover | baseline) loads+=("$1") ;;
+      *) bad_usage "unknown argument: $1" ;;
+    esac
+    shift
+  done
+  ((${#loads[@]})) || loads=(deep big reaction failover ${runner:+baseline})
+  [[ -z $peer || -x $peer ]] || die "--peer: $peer is no program"
+  [[ ${loads[*]} != *baseline* || (-x $runner/runner && -f $runner/generator.yaml) ]] ||
+    die "the baseline needs --runner, a folder with runner and generator.yaml"
+
+  need_rust
+  need_root
+  if [[ -z ${BERTH_BUILT:-} ]]; then
+    "$root/hack/image"
+    cargo_here build --release -p berth-controller -p berth-bench
+  fi
+  export BERTH_BUILT=1
+  trap 'cluster down' EXIT
+  printf '%s\n' "| Load | Controller | Time | CPU | Peak memory | Writes of Workloads |" "|---|---|---|---|---|---|"
+  for load in "${loads[@]}"; do
+    [[ $load == baseline || $load == failover ]] || measure_controller "$load" Floor
+    measure_controller "$load" Berth "$target/release/berth-controller"
+    if [[ $peer && $load == big ]]; then
+      measure_controller "$load" Kueue "$peer" --enableTAS
+    elif [[ $peer && $load != failover ]]; then
+      measure_controller "$load" Kueue "$peer"
+    fi
+  done
+}

@@ -1,0 +1,148 @@
+//! The faults. Each returns when its cause has passed, which may be long before Berth has recovered.
+
+use std::{thread::sleep, time::Duration};
+
+use super::NODES;
+use crate::rig::{Cluster, Dice, becomes, built, each, text, until};
+
+type Fault = fn(&Cluster, &'static str, &mut Dice);
+
+pub const ALL: [(&str, Fault); 14] = [
+    ("agent", |cluster, node, dice| kill(cluster, node, "berth-agent", dice)),
+    ("kubelet", |cluster, node, dice| kill(cluster, node, "kubelet", dice)),
+    ("containerd", |cluster, node, dice| kill(cluster, node, "containerd", dice)),
+    ("leader", |cluster, _, dice| kill_leader(cluster, dice)),
+    ("pause", |cluster, _, _| pause_leader(cluster)),
+    ("API server", |cluster, _, _| kill_api_server(cluster)),
+    ("reboot", |cluster, node, _| reboot(cluster, node)),
+    ("GPU", break_gpu),
+    ("drop-replies", |cluster, _, dice| by_proxy(cluster, "drop-replies", dice)),
+    ("delay-watches", |cluster, _, dice| by_proxy(cluster, "delay-watches", dice)),
+    ("expire-watches", |cluster, _, dice| by_proxy(cluster, "expire-watches", dice)),
+    ("conflict", |cluster, _, dice| by_proxy(cluster, "conflict", dice)),
+    ("too-many-requests", |cluster, _, dice| by_proxy(cluster, "too-many-requests", dice)),
+    ("server-error", |cluster, _, dice| by_proxy(cluster, "server-error", dice)),
+];
+const BY_PROXY: usize = 6;
+const PROXY_PORT: u16 = 6444;
+
+/// Between the API server and both the controller and the agents.
+pub fn insert_proxy(cluster: &Cluster) {
+    let server = cluster.kubectl("config view -o jsonpath={..server}");
+    let (host, program) = (server.split(['/', ':']).nth(3).unwrap(), built("berth-proxy"));
+    let flags = format!("--address={host}:{PROXY_PORT} --server={server} --folder=/proc/1/cwd --fault=/run/fault");
+    cluster.on_node("control", &format!("setsid --fork {program:?} {flags} &>/run/harm </dev/null"));
+    let environment = format!("KUBERNETES_SERVICE_HOST={host} KUBERNETES_SERVICE_PORT={PROXY_PORT}");
+    cluster.system().kubectl(&format!("set env daemonset/berth-agent deployment/berth-controller {environment}"));
+    cluster.system().kubectl("rollout status daemonset,deployment --timeout=120s");
+    becomes(|| cluster.system().list("pods").len(), 2 + NODES.len());
+}
+
+pub fn assert_proxy_struck(cluster: &Cluster) {
+    let harm = cluster.on_node("control", "sort /run/harm | uniq -c");
+    eprintln!("Calls harmed by the proxy:\n{harm}");
+    assert_eq!(harm.lines().count(), BY_PROXY);
+}
+
+/// The kubelet would leave a program that keeps ending down for up to five minutes, and a pod that it could not start for
+/// a minute, unless that changes. Little would then be under way when the next fault came.
+pub fn hasten(cluster: &Cluster) {
+    for pod in cluster.list("pods --field-selector=status.phase=Pending,spec.nodeName!=") {
+        let [name, version] = ["name", "resourceVersion"].map(|it| text(&pod["metadata"][it]));
+        _ = cluster.try_kubectl(&format!("annotate --overwrite pod/{name} seen={version}"));
+    }
+    for pod in cluster.system().list("pods") {
+        if each(&pod["status"]["containerStatuses"]).any(|it| it["state"]["waiting"]["reason"] == "CrashLoopBackOff") {
+            _ = cluster.system().try_kubectl(&format!("delete pod/{} --wait=false", text(&pod["metadata"]["name"])));
+        }
+    }
+}
+
+fn last(dice: &mut Dice) {
+    sleep(Duration::from_millis((500 + dice.below(3000)).into()));
+}
+
+/// Once there is one.
+fn kill(cluster: &Cluster, node: &str, program: &str, dice: &mut Dice) {
+    until(|| (hasten(cluster), cluster.try_on_node(node, &format!("pkill -KILL -x {program}"))).1, Result::is_ok)
+        .unwrap();
+    last(dice);
+}
+
+/// Its name, its node and its process, once there is one that renews the Lease.
+fn leader(cluster: &Cluster) -> (String, String, String) {
+    let lease = || cluster.system().get("lease/berth-controller")["spec"].take();
+    let first = lease();
+    let find = || {
+        hasten(cluster);
+        let name = text(&Some(lease()).filter(|it| *it != first)?["holderIdentity"]);
+        let node = text(&cluster.system().get(&format!("pod/{name}"))["spec"]["nodeName"]);
+        let script = format!(
+            "for it in $(pgrep -x berth-controlle); do ! grep -qz POD_NAME={name} /proc/$it/environ || echo $it; done"
+        );
+        let process = cluster.try_on_node(&node, &script).ok().filter(|it| !it.is_empty())?;
+        Some((name, node, process))
+    };
+    until(find, Option::is_some).unwrap()
+}
+
+fn kill_leader(cluster: &Cluster, dice: &mut Dice) {
+    let (_, node, process) = leader(cluster);
+    _ = cluster.try_on_node(&node, &format!("kill -KILL {process}"));
+    last(dice);
+}
+
+/// Until another has taken its place.
+fn pause_leader(cluster: &Cluster) {
+    let (name, node, process) = leader(cluster);
+    _ = cluster.try_on_node(&node, &format!("kill -STOP {process}"));
+    let is_there = || cluster.try_on_node(&node, &format!("kill -0 {process}")).is_ok();
+    until(|| (leader(cluster).0, is_there()), |(holder, is_there)| *holder != name || !is_there);
+    _ = cluster.try_on_node(&node, &format!("kill -CONT {process}"));
+    becomes(is_there, false);
+}
+
+fn kill_api_server(cluster: &Cluster) {
+    cluster.signal("kube-apiserver", "KILL");
+    until(|| cluster.try_kubectl("get --raw /readyz").and(cluster.try_kubectl("get workloads")), Result::is_ok)
+        .unwrap();
+}
+
+/// A node here cannot reboot, so this does what a reboot would: to its processes, its memory, its cards and its links.
+fn reboot(cluster: &Cluster, node: &str) {
+    cluster.on_node(
+        node,
+        r#"[[ $(</proc/1/comm) == berth-cluster ]]
+        kill -STOP $(</run/services/kubelet.pid) $(</run/services/containerd.pid) || :
+        spared=" 1 $$ $(</run/services/kubelet.pid) $(</run/services/containerd.pid) $(</run/services/machine.pid) "
+        for it in $(pgrep .); do [[ $spared == *" $it "* ]] || kill -KILL $it 2>/dev/null || :; done
+        ip -all netns delete
+        for daemon in /var/run/berth/mps/*; do umount -l $daemon 2>/dev/null || :; done
+        rm -rf /var/run/cdi/* /var/run/berth/*
+        sed -i 's/"boot":"/&earlier-/' /var/lib/berth/ledger.json
+        berth-machine gpus reboot
+        for n in {0..7}; do
+            until [[ -e /sys/class/net/gpu${n}rdma0 ]]; do sleep 0.1; done
+            ip address replace 192.168.$((n + 2)).${HOSTNAME##*-}/24 dev gpu${n}rdma0
+            ip link set gpu${n}rdma0 up
+        done
+        kill -KILL $(</run/services/kubelet.pid) $(</run/services/containerd.pid) || :"#,
+    );
+}
+
+fn break_gpu(cluster: &Cluster, node: &'static str, dice: &mut Dice) {
+    let fault = dice.pick(&["xid @ 119", "ecc @", "lose @"]).replace('@', &dice.below(8).to_string());
+    cluster.on_node(node, &format!("berth-machine fault {fault}"));
+    last(dice);
+    cluster.on_node(node, "berth-machine fault clear");
+}
+
+/// Until it has harmed a call.
+fn by_proxy(cluster: &Cluster, fault: &str, dice: &mut Dice) {
+    let count = || cluster.on_node("control", &format!("grep -cx {fault} /run/harm || :"));
+    let before = count();
+    cluster.on_node("control", &format!("echo {fault} >/run/fault"));
+    last(dice);
+    until(|| (hasten(cluster), count()).1, |it| *it != before);
+    cluster.on_node("control", "rm /run/fault");
+}

@@ -1,0 +1,86 @@
+//! Mixed jobs run while one thing after another fails. When that stops, each has finished once, and the nodes are as they began.
+//!
+//! `BERTH_SEED` chooses other jobs and faults. What they strike also depends on timing, so a seed does not replay exactly.
+
+mod auditor;
+mod faults;
+mod jobs;
+
+use std::{
+    env,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    time::Instant,
+};
+
+use auditor::Auditor;
+use faults::ALL;
+
+use crate::rig::{Cluster, Dice, NODE_1, NODE_2, Own, be_patient, becomes, condition, text, turn, until};
+
+const NODES: [&str; 2] = [NODE_1, NODE_2];
+/// So many jobs are unfinished at a time, which is more than fit.
+const BACKLOG: usize = 7;
+
+#[test]
+fn each_kind_of_fault_is_outlasted() {
+    soak(ALL.len());
+}
+
+#[test]
+#[ignore = "too long for CI; run hack/test --long"]
+fn five_hundred_faults_are_outlasted() {
+    soak(500);
+}
+
+fn soak(count: usize) {
+    let (_turn, _patient) = (turn(), be_patient());
+    let seed = env::var("BERTH_SEED").map_or(1, |it| it.parse().expect("BERTH_SEED is a number"));
+    let cluster = &Own::try_up("soak", "--nodes a3-ultra:2 --stock --values tests/e2e/values.yaml").unwrap();
+    if let Err(panic) = catch_unwind(AssertUnwindSafe(|| run(cluster, Dice(seed), count))) {
+        eprintln!("The seed was {seed}.");
+        show_evidence(cluster);
+        resume_unwind(panic);
+    }
+}
+
+fn run(cluster: &Cluster, mut dice: Dice, count: usize) {
+    let state =
+        || NODES.map(|it| (cluster.network(it), cluster.hardware(it), cluster.holds_nothing(it), cluster.nics(it)));
+    let (first_state, began) = (state(), Instant::now());
+    faults::insert_proxy(cluster);
+    jobs::prepare(cluster);
+    let (auditor, mut submitted, mut left) = (Auditor::start(cluster), 0, Vec::new());
+    for number in 1..=count {
+        for _ in jobs::unfinished(cluster).len()..BACKLOG {
+            // One that is refused while Berth is down is submitted again later.
+            submitted += usize::from(cluster.try_apply(&[jobs::numbered(submitted, &mut dice)]).is_ok());
+        }
+        // In rounds, so that a short run has every kind.
+        if left.is_empty() {
+            left = ALL.to_vec();
+        }
+        let (name, fault) = left.swap_remove(dice.below(left.len().try_into().unwrap()) as usize);
+        eprintln!("{:.0?}: fault {number}, {name}, after {submitted} jobs", began.elapsed());
+        fault(cluster, dice.pick(&NODES), &mut dice);
+        faults::hasten(cluster);
+        auditor.assert_content(cluster);
+    }
+    until(|| (faults::hasten(cluster), jobs::unfinished(cluster)).1, Vec::is_empty);
+    auditor.assert_content(cluster);
+    let preemptions = auditor.assert_each_finished_once(cluster, submitted);
+    faults::assert_proxy_struck(cluster);
+    cluster.kubectl("delete jobs --all");
+    becomes(|| cluster.list("pods,workloads,resourceclaims").len(), 0);
+    // The controller would take two minutes to do this.
+    cluster.kubectl("annotate nodes --all berth.dev/requested-layouts-");
+    becomes(|| (state(), NODES.map(|it| cluster.dra_gpus(it).len())), (first_state, [8; 2]));
+    eprintln!("{:.0?}: {count} faults, {submitted} jobs, {preemptions} of them preempted", began.elapsed());
+}
+
+fn show_evidence(cluster: &Cluster) {
+    let waiting = cluster.list("workloads").into_iter().filter(|it| condition(it, "Finished").is_empty());
+    waiting.for_each(|it| eprintln!("{}", cluster.asked(&format!("why workload/{}", text(&it["metadata"]["name"])))));
+    eprintln!("{}\n{}", cluster.asked("nodes"), cluster.asked("doctor"));
+    let logs = "logs -l app.kubernetes.io/name=berth --prefix --tail=15 --ignore-errors";
+    eprintln!("{}", cluster.system().try_kubectl(logs).unwrap_or_default());
+}
