@@ -186,6 +186,7 @@ async fn run(arguments: Arguments) -> Result<()> {
     if let Some(dashboard) = &dashboard {
         servers.spawn(dashboard.clone().run());
     }
+    let farewell = server::Farewell::default();
     servers.spawn(server::run(
         server::Addresses { webhook, visibility, health },
         certificates,
@@ -193,6 +194,7 @@ async fn run(arguments: Arguments) -> Result<()> {
         config.clone(),
         desk.clone(),
         dashboard,
+        farewell.clone(),
     ));
     let mut election = Election::new(&client, &namespace, identity);
     tokio::select! {
@@ -201,7 +203,7 @@ async fn run(arguments: Arguments) -> Result<()> {
         Some(result) = servers.join_next() => return Err(failure(result)),
         () = stop => {}
     }
-    election.resign().await;
+    tokio::join!(election.resign(), farewell.bid());
     Ok(())
 }
 

@@ -2,15 +2,23 @@
 
 use std::{
     net::{SocketAddr, TcpListener},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
 use anyhow::{Context, Result};
 use axum::{
     Router,
-    extract::DefaultBodyLimit,
-    http::{StatusCode, header::CONTENT_TYPE},
+    extract::{DefaultBodyLimit, State},
+    http::{
+        HeaderValue, StatusCode,
+        header::{CONNECTION, CONTENT_TYPE},
+    },
+    middleware::map_response_with_state,
+    response::Response,
     routing::{get, post},
 };
 use axum_server::tls_rustls::RustlsConfig;
@@ -18,7 +26,10 @@ use berth_api::report::describe;
 use futures::{StreamExt, stream::FuturesUnordered};
 use kube::Client;
 use rustls::server::{WebPkiClientVerifier, danger::ClientCertVerifier};
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 
 use crate::{
     certificate::{Identity, Keeper},
@@ -37,11 +48,31 @@ const MAX_REVIEW: usize = 7 << 20;
 const MAX_CONVERSION: usize = 256 << 20;
 /// Between looks at whom the API server trusts.
 const FRONT_INTERVAL: Duration = Duration::from_secs(60);
+const FAREWELL: Duration = Duration::from_secs(2);
 
 pub struct Addresses {
     pub webhook: SocketAddr,
     pub visibility: SocketAddr,
     pub health: SocketAddr,
+}
+
+/// The API server goes on using its connections to a replica that has left the Service, and refuses a job whose call is cut
+/// off. So a replica that is about to stop asks it to close each.
+#[derive(Clone, Default)]
+pub struct Farewell(Arc<AtomicBool>);
+
+impl Farewell {
+    pub async fn bid(&self) {
+        self.0.store(true, Ordering::Relaxed);
+        sleep(FAREWELL).await;
+    }
+
+    async fn mark(State(Self(is_bidden)): State<Self>, mut response: Response) -> Response {
+        if is_bidden.load(Ordering::Relaxed) {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        response
+    }
 }
 
 /// The replica is ready once it has a certificate that the API server trusts.
@@ -52,6 +83,7 @@ pub async fn run(
     config: Arc<Config>,
     desk: Arc<Desk>,
     dashboard: Option<Arc<Dashboard>>,
+    farewell: Farewell,
 ) -> Result<()> {
     let [webhook, visible, health] =
         [listen(addresses.webhook)?, listen(addresses.visibility)?, listen(addresses.health)?];
@@ -72,6 +104,8 @@ pub async fn run(
         .route("/convert", post(conversion::review).layer(DefaultBodyLimit::max(MAX_CONVERSION)));
     let aggregated =
         visibility::routes(client.clone(), desk).merge(dashboard.map(Dashboard::routes).unwrap_or_default());
+    let [webhooks, aggregated] =
+        [webhooks, aggregated].map(|it| it.layer(map_response_with_state(farewell.clone(), Farewell::mark)));
     let renew = async {
         loop {
             sender.send_replace(Some(certificates.next().await));
