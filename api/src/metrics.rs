@@ -70,6 +70,7 @@ const OF_NODES: &[Row] = &[
 ];
 
 const OF_CONTROLLERS: &[Row] = &[
+    ("queues_behind", Gauge, "", "ClusterQueues whose waiting workloads are owed a search for victims"),
     ("leader", Gauge, "", "1, from the replica that admits jobs and from no other"),
     ("job_run_time_seconds", Histogram, "cluster_queue flavor", "From a job's admission to its end"),
     ("consolidation_moves", Counter, "gain", "The workloads that consolidation has begun to move"),

@@ -17,23 +17,34 @@ const NODES_PER_QUEUE: usize = 5;
 const WAITING_PER_QUEUE: usize = 50;
 /// Pods, and the GPUs of each.
 const SIZES: [(u32, u32); 5] = [(1, 1), (1, 2), (1, 4), (1, 8), (2, 8)];
-const SINGLE_EVENTS: usize = 1000;
+const SINGLE_EVENTS: usize = 500;
 const BATCHES: usize = 10;
+const BETWEEN_DECISIONS: Duration = Duration::from_millis(1);
 
 /// Plays the API server: each decision comes back as a new version.
 struct World {
     planner: Planner,
     dice: fastrand::Rng,
     queues: usize,
-    sets: Vec<PodSet>,
-    /// Each with its index in `sets`.
+    /// Each with its index in `SIZES`.
     jobs: BTreeMap<Key, (Workload, usize)>,
     /// And some that no longer do.
     running: Vec<Key>,
     events: VecDeque<(Key, Option<State>)>,
     serial: i64,
+    now: Time,
     admissions: usize,
     preemptions: usize,
+}
+
+/// Made anew for each version, as the controller does.
+fn sets(size: usize) -> Vec<PodSet> {
+    let (count, gpus) = SIZES[size];
+    vec![pods(count, gpus.into(), plain(&[ask("gpu", gpus)]), |_| ())]
+}
+
+fn pending(size: usize) -> State {
+    State::Pending(Demand::Pods { sets: sets(size), may_preempt: true, given_up: Vec::new() })
 }
 
 impl World {
@@ -54,6 +65,7 @@ impl World {
                     in_cohort: Victims::Any,
                     while_borrowing: None,
                 },
+                reserve_after: Some(Duration::from_mins(10)),
                 ..ClusterQueue::default()
             };
             let local = LocalQueue { cluster_queue: name.clone(), stopped: false, weight: 1.0, budget: None };
@@ -65,13 +77,8 @@ impl World {
             let (name, rack) = (format!("node-{index}"), format!("rack-{}", index / 16));
             planner.apply(Event::Node(name.clone(), Some(machine(&name, &[(RACK, &rack)]))));
         }
-        let sets = SIZES.map(|(count, gpus)| pods(count, gpus.into(), plain(&[ask("gpu", gpus)]), |_| ())).into();
         let (dice, (jobs, running, events)) = (fastrand::Rng::with_seed(1), Default::default());
-        Self { planner, dice, queues, sets, jobs, running, events, serial: 0, admissions: 0, preemptions: 0 }
-    }
-
-    fn pending(&self, size: usize) -> State {
-        State::Pending(Demand::Pods { sets: vec![self.sets[size].clone()], may_preempt: true, given_up: Vec::new() })
+        Self { planner, dice, queues, jobs, running, events, serial: 0, now: Time::ZERO, admissions: 0, preemptions: 0 }
     }
 
     fn submit(&mut self) {
@@ -82,7 +89,7 @@ impl World {
         let state = State::Pending(Demand::Resting);
         let job = Workload { version, queue, priority, submitted, run_time: None, replaces: None, gang: None, state };
         self.jobs.insert(key.clone(), (job, size));
-        self.events.push_back((key, Some(self.pending(size))));
+        self.events.push_back((key, Some(pending(size))));
     }
 
     /// One that runs ends, and another is submitted.
@@ -104,9 +111,11 @@ impl World {
                 self.jobs.get(&key).zip(state).map(|((job, _), state)| Workload { version, state, ..job.clone() });
             events.push(Event::Workload(key, job));
         }
-        let (now, start) = (Time::from_millis(self.serial.unsigned_abs()), Instant::now());
+        self.now += BETWEEN_DECISIONS;
+        let (now, start) = (self.now, Instant::now());
         events.into_iter().for_each(|event| self.planner.apply(event));
         let (decisions, time) = (self.planner.decide(now), start.elapsed());
+        self.now += time;
         for (key, decision) in decisions {
             let Some(&(_, size)) = self.jobs.get(&key) else { continue };
             let state = match decision {
@@ -114,7 +123,7 @@ impl World {
                     assert!(matches!(admission.placement, Placement::Nodes(_)), "{admission:?}");
                     self.admissions += 1;
                     self.running.push(key.clone());
-                    let (pod_sets, since, admitted) = (vec![self.sets[size].clone()], now, Some(now));
+                    let (pod_sets, since, admitted) = (sets(size), now, Some(now));
                     let (pods_ready, leaving, is_moving, is_cut_off) = (true, false, false, false);
                     State::Holding(Holding {
                         admission,
@@ -130,7 +139,7 @@ impl World {
                 Decision::Preempt(_) => {
                     self.preemptions += 1;
                     self.running.retain(|it| *it != key);
-                    self.pending(size)
+                    pending(size)
                 }
                 Decision::Wait(_) => continue,
             };
@@ -139,8 +148,16 @@ impl World {
         time
     }
 
-    fn settle(&mut self) -> Duration {
-        std::iter::from_fn(|| (!self.events.is_empty()).then(|| self.step(usize::MAX))).sum()
+    /// Until a queue that is owed a review now has had it. Returns how long that is, rests included.
+    fn review(&mut self) -> Duration {
+        let (start, mut owed) = (self.now, self.planner.queues_behind());
+        while owed > 0 && self.planner.queues_behind() > 0 {
+            let before = self.planner.queues_reviewed();
+            self.now = self.now.max(self.planner.deadline().unwrap_or_default()) - BETWEEN_DECISIONS;
+            self.step(usize::MAX);
+            owed = owed.saturating_sub(self.planner.queues_reviewed() - before);
+        }
+        self.now - start
     }
 
     /// Of the admissions since the last call.
@@ -158,24 +175,31 @@ fn peak_mebibytes() -> usize {
 
 fn main() {
     println!(
-        "| Waiting | Queues | Nodes | Admissions a second: filling, in churn | An event: median, p99 | Preemptions | Peak memory |"
+        "| Waiting | Queues | Nodes | Start | Admissions a second | An event: median, p99 | A review of all | Preemptions | Peak memory |"
     );
-    println!("|---|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|---|---|");
     let sizes = Vec::from_iter(std::env::args().filter_map(|it| it.parse().ok()));
-    for queues in if sizes.is_empty() { vec![2, 4] } else { sizes } {
+    for queues in if sizes.is_empty() { vec![20, 200, 2000] } else { sizes } {
         let mut world = World::new(queues);
         (0..queues * WAITING_PER_QUEUE).for_each(|_| world.submit());
-        let time = world.settle();
-        let filling = world.rate(time);
+        let start = world.step(usize::MAX) + world.step(usize::MAX);
         while world.jobs.len() - world.running.len() < queues * WAITING_PER_QUEUE {
             world.submit();
         }
-        world.settle();
+        world.step(usize::MAX);
+        world.step(usize::MAX);
 
         let mut times = Vec::from_iter((0..SINGLE_EVENTS).map(|_| {
+            let written = world.events.len();
+            if written > 0 {
+                world.step(written);
+            }
+            // The end is what is timed: it is the dearest kind of event.
+            let later = std::mem::take(&mut world.events);
             while world.events.is_empty() {
                 world.churn();
             }
+            world.events.extend(later);
             world.step(1)
         }));
         times.sort();
@@ -185,13 +209,13 @@ fn main() {
         let batch = |_| {
             // The controller takes many events at once when it is behind.
             (0..queues).for_each(|_| world.churn());
-            world.settle()
+            world.step(usize::MAX)
         };
         let time = (0..BATCHES).map(batch).sum();
         let (churn, waiting, nodes) = (world.rate(time), queues * WAITING_PER_QUEUE, queues * NODES_PER_QUEUE);
-        let (preemptions, memory) = (world.preemptions, peak_mebibytes());
+        let (review, preemptions, memory) = (world.review(), world.preemptions, peak_mebibytes());
         println!(
-            "| {waiting} | {queues} | {nodes} | {filling}, {churn} | {median:.0?}, {p99:.1?} | {preemptions} | {memory} MiB |"
+            "| {waiting} | {queues} | {nodes} | {start:.2?} | {churn} | {median:.0?}, {p99:.1?} | {review:.1?} | {preemptions} | {memory} MiB |"
         );
     }
 }

@@ -44,11 +44,17 @@ pub(crate) struct Class {
     /// Worked out once for each state of the queue's spec and its flavors.
     pub menu: Option<Result<Arc<Menu>, Reason>>,
     pub reason: Option<Reason>,
+    /// For how many pods there seemed to be room when a search last failed.
+    pub room_in_vain: u64,
     /// The members that have not been told `reason`.
     untold: BTreeSet<Arc<Key>>,
 }
 
 impl Class {
+    pub fn has_untold(&self) -> bool {
+        !self.untold.is_empty()
+    }
+
     /// Whether all its members have been told that it lacks quota, and no more than that.
     pub fn is_known_to_lack_quota(&self) -> bool {
         self.untold.is_empty() && self.reason.as_ref().is_some_and(|it| it.is_passing() && it.lacks().next().is_none())
@@ -70,7 +76,14 @@ impl Backlog {
         self.next_id += 1;
         let id = *self.ids.entry(shape.clone()).or_insert(self.next_id);
         let (members, untold) = Default::default();
-        let class = self.classes.entry(id).or_insert(Class { shape, members, menu: None, reason: None, untold });
+        let class = self.classes.entry(id).or_insert(Class {
+            shape,
+            members,
+            menu: None,
+            reason: None,
+            room_in_vain: 0,
+            untold,
+        });
         class.untold.insert(rank.key.clone());
         class.members.insert(rank);
         self.fresh.insert(id);
@@ -100,6 +113,10 @@ impl Backlog {
         let mut due = mem::take(&mut self.fresh);
         due.extend(woken.iter().flat_map(|woken| self.classes.iter().filter(|it| woken(it.1)).map(|it| it.0)));
         due
+    }
+
+    pub fn wake(&mut self, classes: &BTreeSet<ClassId>) {
+        self.fresh.extend(classes.iter().filter(|it| self.classes.contains_key(it)));
     }
 
     /// Has some of the classes tried again. Returns whether any of the others waits for room.

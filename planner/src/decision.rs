@@ -141,6 +141,10 @@ impl Reason {
         all.iter().map(|it| &it.1)
     }
 
+    pub(crate) fn is_from_search(&self) -> bool {
+        matches!(self, Self::NoFlavor { .. } | Self::PreemptionGated)
+    }
+
     pub(crate) fn lacks(&self) -> impl Iterator<Item = &Lack> {
         self.obstacles().filter_map(|it| if let Obstacle::NoRoom(it) = it { Some(&it.lack) } else { None })
     }

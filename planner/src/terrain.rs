@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    ClusterQueue, Flavor, Name, Packing, PodSet, Requirement, Test,
+    ClusterQueue, Flavor, Name, Needs, Packing, PodSet, Requirement, Test,
     backlog::Rank,
     placement::{Ask, Cluster, NodeId, Policy, Wish},
 };
@@ -34,6 +34,8 @@ pub(crate) struct Terrain {
     pub scaling: BTreeMap<String, usize>,
     /// By the ClusterQueue.
     pub earmarks: BTreeMap<Name, Earmark>,
+    /// One copy of what many pods need, and how many there were when the unused were last dropped.
+    needs: (BTreeSet<Arc<Needs>>, usize),
 }
 
 /// Nodes that are left to drain for a workload, which later ones would otherwise keep full.
@@ -74,6 +76,21 @@ impl Terrain {
         };
         let ask = Ask { needs: needs.into(), company: pod.company.clone(), shared: pod.shared.clone() };
         Wish { name: set.name.clone(), ask: ask.into(), count, topology: pod.topology.clone(), levels, policy }
+    }
+
+    /// For keeping. Needs that are equal have one address, which is quicker to compare.
+    pub fn shared_wish(&mut self, set: &PodSet, flavor: &Flavor) -> Wish {
+        let mut wish = self.wish(set, set.count, &[flavor]);
+        let ((all, in_use), ask) = (&mut self.needs, Arc::get_mut(&mut wish.ask).expect("it has just been made"));
+        if all.len() > 2 * *in_use {
+            all.retain(|it| Arc::strong_count(it) > 1);
+            *in_use = all.len();
+        }
+        match all.get(&ask.needs) {
+            Some(known) => ask.needs = known.clone(),
+            None => _ = all.insert(ask.needs.clone()),
+        }
+        wish
     }
 
     /// Those that a workload must keep off. A strict queue has its own way to let the later pass.

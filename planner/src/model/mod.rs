@@ -18,7 +18,7 @@ use crate::{Amount, Labels, Spent};
 pub type Time = Duration;
 
 /// Names an object. The namespace is empty for one of the whole cluster.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Hash, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
     pub namespace: String,
     pub name: String,
@@ -94,6 +94,8 @@ pub struct Settings {
     pub one_at_a_time: bool,
     /// Whether a lack of room goes unexplained, which is faster.
     pub is_terse: bool,
+    /// The steps that one decision may spend on workloads that do not fit, if not the usual number.
+    pub effort: Option<usize>,
 }
 
 /// When a queue may take from another. Its share is counted with the workload that waits.

@@ -12,11 +12,25 @@ pub const RAIL: &str = "berth.dev/rail";
 pub type Rails = u64;
 
 /// One holder's use of one device.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Eq, PartialOrd, Ord)]
 pub struct Take {
     pub device: usize,
     /// Of a shared device, in the order of its capacities.
     pub amounts: Vec<u128>,
+}
+
+/// The derived one calls `memcmp`, which on some processors is very slow for a list that is empty, as most of these are.
+impl PartialEq for Take {
+    fn eq(&self, other: &Self) -> bool {
+        self.device == other.device && self.amounts.iter().eq(&other.amounts)
+    }
+}
+
+impl std::hash::Hash for Take {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.device.hash(state);
+        self.amounts.iter().for_each(|it| it.hash(state));
+    }
 }
 
 /// [`Wants`], for one kind of machine.

@@ -171,6 +171,19 @@ impl Cluster {
         }
     }
 
+    pub fn worst_seat(&mut self, key: &Key) -> Option<SeatState> {
+        self.settle();
+        let nodes = BTreeSet::from_iter(self.gangs.get(key)?.nodes());
+        let seats = nodes.into_iter().flat_map(|id| &self.sites[id].seats);
+        seats.filter(|it| it.is_open && it.gang.as_deref() == Some(key)).map(|it| it.state).max()
+    }
+
+    /// The gangs with a promised seat on a node that has changed since the last call.
+    pub fn take_shaken(&mut self) -> BTreeSet<Arc<Key>> {
+        self.settle();
+        std::mem::take(&mut self.shaken)
+    }
+
     /// In the order of their sets and numbers.
     pub fn seats(&mut self, key: &Key) -> Vec<SeatReport> {
         self.settle();

@@ -163,7 +163,7 @@ impl Kit {
         let reads_own = asks().flat_map(|it| it.selectors.iter().flatten()).any(|it| it.reads_own);
         let key = (wants.clone(), counted, if reads_own { node.own.clone() } else { Vec::new() });
         // One kind of pod is tried on node after node, and comparing what it wants in full would take most of the time.
-        let is_last = |it: &Problem| Arc::ptr_eq(&it.0, &key.0) && (&it.1, &it.2) == (&key.1, &key.2);
+        let is_last = |it: &Problem| Arc::ptr_eq(&it.0, &key.0) && it.1.iter().eq(&key.1) && it.2 == key.2;
         if !self.last.as_ref().is_some_and(|it| is_last(&it.0)) {
             self.solvers.extend(self.last.take());
             if self.solvers.len().max(self.answers.len()) >= MOST_KEPT {

@@ -31,6 +31,10 @@ pub(super) struct Market {
     pub lots: BTreeMap<Arc<Stock>, Lot>,
     /// By node.
     filed: Vec<Option<(Arc<Stock>, Time)>>,
+    /// How many nodes there are of each class and number of idle cards.
+    tally: BTreeMap<(usize, u16), u64>,
+    /// What [`Cluster::room_for`] has said since that last changed, by the address of the needs.
+    rooms: BTreeMap<usize, (Arc<Needs>, Option<u64>)>,
     classes: Classes,
     profiles: BTreeMap<Arc<Needs>, Arc<Profile>>,
     /// With the number of pods.
@@ -93,6 +97,13 @@ impl Market {
 
     fn file(&mut self, node: NodeId, new: Option<(Stock, Time)>) {
         self.filed.resize(self.filed.len().max(node + 1), None);
+        let [old_key, new_key] =
+            [self.stock(node), new.as_ref().map(|it| &it.0)].map(|it| it.map(|it| (it.class, it.whole)));
+        if old_key != new_key {
+            old_key.map(|it| self.tally.entry(it).and_modify(|it| *it -= 1));
+            new_key.into_iter().for_each(|it| *self.tally.entry(it).or_default() += 1);
+            self.rooms.clear();
+        }
         if let Some((stock, since)) = self.filed[node].take()
             && self.lots.get_mut(&stock).is_some_and(|it| it.nodes.remove(&(since, node)) && it.nodes.is_empty())
         {
@@ -105,7 +116,7 @@ impl Market {
     }
 
     fn start_afresh(&mut self, labels: BTreeMap<String, bool>) {
-        (self.lots, self.filed, self.profiles, self.seen, self.due.0) = Default::default();
+        (self.lots, self.filed, self.tally, self.rooms, self.profiles, self.seen, self.due.0) = Default::default();
         self.classes = Classes { labels, ..Classes::default() };
     }
 }
@@ -179,6 +190,33 @@ impl Cluster {
             self.open_market(None);
             self.market.due = due;
         }
+    }
+
+    /// For how many such pods there are idle cards. `None` if that tells nothing.
+    pub fn room_for(&mut self, needs: &Arc<Needs>) -> Option<u64> {
+        self.has_nodes().then_some(())?;
+        let (address, is_settled) = (Arc::as_ptr(needs).addr(), self.dirty.is_empty() && self.dirty_gangs.is_empty());
+        if !is_settled || self.market.seen != Some(self.log.0 + self.log.1.len() as u64) {
+            self.open_market(None);
+        }
+        if let Some((_, known)) = self.market.rooms.get(&address) {
+            return *known;
+        }
+        let profile = self.open_market(Some(needs)).filter(|it| it.is_exact);
+        let room = profile.and_then(|profile| {
+            let on = |(&(class, idle), nodes): (&(usize, u16), &u64)| {
+                profile.bites[class].map_or(Some(0), |bite| Some(u64::from(idle.checked_div(bite.whole)?) * nodes))
+            };
+            self.market.tally.iter().map(on).sum()
+        });
+        self.market.rooms.insert(address, (needs.clone(), room));
+        room
+    }
+
+    /// The idle cards that such a pod needs on any node.
+    pub(super) fn fewest_cards(&mut self, needs: &Arc<Needs>) -> u16 {
+        let profile = self.open_market(Some(needs)).filter(|it| it.is_exact);
+        profile.and_then(|it| it.bites.iter().flatten().map(|it| it.whole).min()).unwrap_or(0)
     }
 
     pub(super) fn bite_on(&mut self, needs: &Arc<Needs>, node: NodeId) -> Option<Bite> {

@@ -24,13 +24,14 @@ mod pack;
 mod place;
 mod room;
 mod shortage;
+mod sieve;
 mod site;
 mod tree;
 mod vacancies;
 mod view;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     mem,
     sync::Arc,
 };
@@ -87,9 +88,10 @@ pub struct Cluster {
     pods: BTreeMap<Key, NodeId>,
     allocated: BTreeMap<Key, Option<NodeId>>,
     pub namespaces: BTreeMap<String, Labels>,
-    gangs: BTreeMap<Arc<Key>, Gang>,
+    gangs: HashMap<Arc<Key>, Gang>,
+    shaken: BTreeSet<Arc<Key>>,
     /// The pods of each gang, whether or not it has seats.
-    members: BTreeMap<Key, BTreeSet<Key>>,
+    members: HashMap<Key, BTreeSet<Key>>,
     /// The gangs that have been evicted, or that a search supposes to be.
     leaving: BTreeSet<Key>,
     /// The anti-affinity terms of all pods and seats, and how many have each.
@@ -222,6 +224,7 @@ impl Cluster {
                 }
             }
             site.settle(kit_of(&mut self.kits, site), &around);
+            self.shaken.extend(site.seats.iter().filter(|it| it.is_promised).filter_map(|it| it.gang.clone()));
             let terms = site.rooms[0].residents.iter().flat_map(|it| &it.repels);
             terms.for_each(|term| *self.repellent.entry(term.clone()).or_default() += 1);
             if site.is_empty() && self.ids.remove(&mem::take(&mut site.name)).is_some() {

@@ -34,7 +34,8 @@ impl Planner {
     /// When there is something to decide even if no event comes.
     pub fn deadline(&self) -> Option<Time> {
         let Clock { maturities, next_sample, next_reading, .. } = &self.clock;
-        [maturities.first().map(|it| it.0), *next_sample, *next_reading, self.next_earmark].into_iter().flatten().min()
+        let all = [maturities.first().map(|it| it.0), *next_sample, *next_reading, self.next_earmark];
+        all.into_iter().chain([self.review.deadline()]).flatten().min()
     }
 
     pub(super) fn follow_clock(&mut self) {

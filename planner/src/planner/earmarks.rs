@@ -55,7 +55,10 @@ impl Planner {
         if self.next_earmark.take_if(|due| *due <= now).is_none() {
             return;
         }
-        for (name, head) in Vec::from_iter(self.heads.extract_if(.., |_, it| it.due <= now)) {
+        let mut due = Vec::from_iter(self.heads.iter().filter(|it| it.1.due <= now).map(|it| (it.1.due, it.0.clone())));
+        due.sort();
+        for (_, name) in due {
+            let Some(head) = (!self.review.is_spent()).then(|| self.heads.remove(&name)).flatten() else { break };
             let old = self.terrain.earmarks.remove(&name);
             let pool = self.pools.get(&name).filter(|it| it.spec.iter().any(|it| it.reserve_after.is_some()));
             let classes = pool.into_iter().flat_map(|it| &it.backlog.classes).filter(|it| is_hungry(it.1));
@@ -71,7 +74,8 @@ impl Planner {
             }
             self.stir(old.as_ref() != self.terrain.earmarks.get(&name), Stir::All);
         }
-        self.next_earmark = self.heads.values().map(|it| it.due).min();
+        self.next_earmark = self.heads.values().map(|it| it.due.max(self.review.rested(now))).min();
+        self.grant_allowance();
     }
 
     /// For a workload that has changed. The next in its queue starts its own wait.

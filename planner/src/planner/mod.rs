@@ -10,12 +10,15 @@ mod nominate;
 mod pass;
 mod promises;
 mod queues;
+mod review;
 mod seats;
 mod views;
+mod vigil;
+mod wake;
 mod workloads;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     mem,
     sync::Arc,
 };
@@ -47,8 +50,9 @@ pub struct Planner {
     roomless: BTreeSet<Name>,
     heads: BTreeMap<Name, earmarks::Head>,
     next_earmark: Option<Time>,
-    workloads: BTreeMap<Arc<Key>, Entry>,
-    promises: BTreeSet<Rank>,
+    /// Nothing may depend on its order.
+    workloads: HashMap<Arc<Key>, Entry>,
+    promises: BTreeMap<Rank, promises::Promise>,
     /// The strict queues whose heads keep others from quota.
     blockers: BTreeSet<Name>,
     /// By the workload that is being replaced.
@@ -59,6 +63,8 @@ pub struct Planner {
     unready: usize,
     arrivals: u64,
     marks: Marks,
+    review: review::Review,
+    vigil: vigil::Vigil,
     clock: clock::Clock,
     /// A later event about a workload withdraws its own.
     decisions: BTreeMap<Arc<Key>, Decision>,
@@ -114,8 +120,9 @@ impl Planner {
                 }
             }
             Event::Autoscaled(is) => {
-                let was = mem::replace(&mut self.terrain.is_autoscaled, is);
-                self.stir(is != was, seats::Stir::All);
+                if mem::replace(&mut self.terrain.is_autoscaled, is) != is {
+                    self.edit_queues(|_| true);
+                }
             }
             Event::Topology(name, levels) => self.set_topology(name, levels),
             Event::Node(name, node) => self.set_node(&name, node),
@@ -142,8 +149,10 @@ impl Planner {
             self.replant();
         }
         self.follow_clock();
+        self.grant_allowance();
         self.review_earmarks();
-        self.admit_all();
+        self.admit_all(true);
+        self.catch_up();
         self.terrain.cluster.settle();
         self.terrain.cluster.prepare_market(self.flavors.values().flat_map(|it| it.node_labels.keys()));
         self.read_meters();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Planner, seats::Plan};
 use crate::{
-    Demand, Order, Reason,
+    Demand, Reason,
     backlog::{Class, ClassId, Shape},
     quota::Name,
     search::{Licence, Menu, Outlook, Proposal, Refusal, Seeker, World},
@@ -14,6 +14,7 @@ use crate::{
 /// has lost its quota this often is restrained, and then preempts no more, until work ends or a queue is changed.
 const LOSSES_TO_RESTRAIN: u8 = 2;
 const LOSSES_TO_STOP: u8 = 8;
+const STEPS_TO_SEARCH: usize = 10;
 
 impl Planner {
     pub(super) fn bar(&mut self, name: &Name, class: ClassId) -> Option<Reason> {
@@ -38,15 +39,17 @@ impl Planner {
         }
     }
 
-    /// Whether a search would only tell it what it knows. A strict queue's head is searched for, as it keeps quota from others.
-    pub(super) fn is_starved(&self, name: &Name, class: ClassId) -> bool {
+    /// Whether it has a reason to wait that will do for now. Not for a strict queue, whose head keeps quota from others.
+    pub(super) fn can_be_passed_over(&mut self, name: &Name, class: ClassId, is_hurried: bool) -> bool {
         let (pool, is_fair) = (&self.pools[name], self.settings.fair_sharing.is_some());
-        let (class, spec) =
-            (&pool.backlog.classes[&class], pool.spec.as_deref().filter(|it| it.order == Order::BestEffort));
-        let Shape { priority, replaces, demand, .. } = &*class.shape;
-        let (Some(spec), Some(Ok(menu)), None) = (spec, &class.menu, replaces) else { return false };
-        let outlook = Outlook { forest: &self.forest, pool, spec, is_fair };
-        class.is_known_to_lack_quota() && outlook.lacks_quota(menu, demand.pod_sets(), *priority)
+        let known = &pool.backlog.classes[&class];
+        if is_hurried {
+            return known.reason.as_ref().is_some_and(Reason::is_from_search) && !self.seems_to_fit(name, class);
+        }
+        let Shape { priority, replaces, .. } = &*known.shape;
+        let (Some(spec), Some(Ok(menu)), None) = (&pool.spec, &known.menu, replaces) else { return false };
+        known.is_known_to_lack_quota()
+            && Outlook { forest: &self.forest, pool, spec, is_fair }.lacks_quota(menu, *priority)
     }
 
     pub(super) fn is_held_up(&self) -> bool {
@@ -62,12 +65,15 @@ impl Planner {
             seeker.licence = if may_preempt { seeker.licence } else { Licence::None };
             let ungated = Seeker { licence: Licence::Full, ..seeker.clone() };
             world.propose(&seeker).map_err(|it| {
-                match is_gated && it.wanted.is_some() && world.propose(&ungated).is_ok() {
+                match is_gated && may_preempt && it.wanted.is_some() && world.propose(&ungated).is_ok() {
                     true => refusal(Reason::PreemptionGated),
                     false => it,
                 }
             })
-        })?;
+        });
+        let is_plain = |it: &Proposal| it.victims.is_empty() && !it.awaits_room;
+        self.review.spend(if may_preempt && !proposal.as_ref().is_ok_and(is_plain) { STEPS_TO_SEARCH } else { 0 });
+        let proposal = proposal?;
         if is_held_up { Err(refusal(Reason::OthersNotReady)) } else { Ok(proposal) }
     }
 
@@ -93,7 +99,7 @@ impl Planner {
             Menu::new(
                 (name, spec),
                 shape.demand.pod_sets(),
-                (&self.flavors, &self.checks, &self.terrain),
+                (&self.flavors, &self.checks, &mut self.terrain),
                 &mut self.slots,
             )
             .map(Arc::new)
@@ -130,10 +136,10 @@ impl Planner {
         let seeker = Seeker { rank, pod_sets, menu, queue, node, licence, replaces, seats: &seats, given_up };
         let (forest, pools, locals, slots) = (&mut self.forest, &self.pools, &self.locals, &self.slots);
         let (terrain, settings, now, in_the_way) = (&mut self.terrain, &self.settings, self.now, Default::default());
-        look(
-            &mut World { forest, terrain, pools, locals, slots, settings, now, in_the_way, unlifted: 0 },
-            seeker,
-            is_gated,
-        )
+        let mut world =
+            World { forest, terrain, pools, locals, slots, settings, now, in_the_way, unlifted: 0, steps: 0.into() };
+        let found = look(&mut world, seeker, is_gated);
+        self.review.spend(world.steps.get());
+        found
     }
 }

@@ -12,12 +12,11 @@ use std::{
 use super::{
     Planner,
     bracket::{Bracket, Entrant},
-    seats::Stir,
 };
 use crate::{
-    Decision, Lack, Order, Placement, Reason, Victims,
-    backlog::{Class, ClassId, Rank},
-    quota::{Book, Load, Name, NodeId, SlotId},
+    Decision, Order, Placement, Reason, Victims,
+    backlog::{ClassId, Rank},
+    quota::{Book, Load, Name, NodeId},
     search::{Proposal, Refusal},
 };
 
@@ -30,18 +29,21 @@ struct Turn {
     nominee: Option<(ClassId, Proposal)>,
     /// For the head of a strict queue that cannot start.
     blocked: Option<(ClassId, Option<Load>)>,
+    /// Whether the nominee has yet to be searched for. Of a hundred that seem to fit in one gap, only the winner need be.
+    is_estimate: bool,
 }
 
 impl Planner {
-    pub(super) fn admit_all(&mut self) {
+    /// `has_news` says that events may have come since promises were last looked at.
+    pub(super) fn admit_all(&mut self, has_news: bool) {
         let mut reviewed = BTreeSet::new();
         loop {
             let trees = self.due_trees();
-            if trees.is_empty() && !self.spare_needless() {
+            if trees.is_empty() && !self.wake_for_room() && !self.spare_needless() {
                 return;
             }
             for (root, mut due) in trees {
-                let is_first_look = reviewed.insert(root);
+                let is_first_look = reviewed.insert(root) && has_news;
                 // What that marks is collected first, so that all of it is taken in order.
                 if self.keep_promises(root, is_first_look) {
                     due.keys().for_each(|name| self.marks.visit(name, true));
@@ -58,54 +60,6 @@ impl Planner {
     fn blockers_in(&self, root: NodeId) -> impl Iterator<Item = Name> {
         let is_here = move |name: &&Name| self.pools.get(*name).is_some_and(|pool| self.forest[pool.node].root == root);
         self.blockers.iter().filter(is_here).cloned()
-    }
-
-    /// Marks what a change on the nodes may have helped, or has made of a promise.
-    fn follow_room(&mut self) {
-        let stirred = mem::take(&mut self.marks.stirred);
-        if stirred == Stir::None {
-            return;
-        }
-        self.roomless.retain(|name| {
-            self.marks.visit(name, false);
-            let is_helped = |lack: &Lack| stirred == Stir::All || *lack == Lack::Company;
-            self.pools.get_mut(name).is_some_and(|pool| pool.backlog.stir(is_helped))
-        });
-        let promises = self.promises.iter().filter_map(|it| self.workloads[&it.key].hold());
-        promises.filter(|it| it.nodes().is_some()).for_each(|it| self.marks.visit(&it.tenant.pool, false));
-    }
-
-    /// By root: each queue to visit, with the classes to try.
-    fn due_trees(&mut self) -> BTreeMap<NodeId, BTreeMap<Name, BTreeSet<ClassId>>> {
-        self.follow_room();
-        let mut freed = BTreeMap::<_, Option<Vec<SlotId>>>::new();
-        for (name, slots) in mem::take(&mut self.marks.freed) {
-            let Some(pool) = self.pools.get(&name) else { continue };
-            let all = freed.entry(self.forest[pool.node].root).or_insert(Some(Vec::new()));
-            // A lower share lets a queue preempt for any resource.
-            match (all.as_mut(), slots.filter(|_| self.settings.fair_sharing.is_none())) {
-                (Some(all), Some(slots)) => all.extend(slots),
-                _ => *all = None,
-            }
-        }
-        let mut trees = BTreeMap::from_iter(freed.keys().map(|root| (*root, BTreeMap::new())));
-        let marked = mem::take(&mut self.marks.due);
-        let woken = freed.keys().flat_map(|root| self.forest.queues_under(*root)).map(|name| (name, &false));
-        for (name, all) in marked.iter().chain(woken) {
-            let Some(pool) = self.pools.get_mut(name) else { continue };
-            let root = self.forest[pool.node].root;
-            let slots = if *all { Some(&None) } else { freed.get(&root) };
-            let is_helped = |class: &Class| match (slots, &class.menu) {
-                (Some(Some(slots)), Some(menu)) => menu.as_ref().is_ok_and(|menu| menu.has_any(slots)),
-                _ => true,
-            };
-            let due = pool.backlog.due(slots.map(|_| &is_helped as _));
-            let tree = trees.entry(root).or_default();
-            if !due.is_empty() || marked.contains_key(name) {
-                tree.entry(name.clone()).or_insert_with(BTreeSet::new).extend(due);
-            }
-        }
-        trees
     }
 
     fn run_rounds(&mut self, due: BTreeMap<Name, BTreeSet<ClassId>>) {
@@ -138,9 +92,13 @@ impl Planner {
             let mut bracket = Bracket::new(&self.forest, self.settings.fair_sharing.is_some(), entrants);
             let (mut kept, mut has_changed) = (Vec::new(), false);
             while let Some(node) = bracket.winner() {
-                let (name, Turn { nominee, blocked }) = turns.remove(&node).expect("each entrant has a turn");
+                let (name, Turn { nominee, blocked, is_estimate }) =
+                    turns.remove(&node).expect("each entrant has a turn");
                 if let Some((nominee, agenda)) = nominee.zip(agendas.get_mut(&name)) {
-                    has_changed |= self.play(&name, agenda, nominee, blocked.is_some(), has_changed, !kept.is_empty());
+                    has_changed |= match is_estimate {
+                        true => self.play_estimate(&name, agenda, nominee, has_changed),
+                        false => self.play(&name, agenda, nominee, blocked.is_some(), has_changed, !kept.is_empty()),
+                    };
                 }
                 if let Some((_, Some(wanted))) = blocked {
                     let load = self.forest.entitlement(node, &wanted);
@@ -159,6 +117,11 @@ impl Planner {
 
     fn order(&self, name: &Name) -> Order {
         self.pools[name].spec.as_ref().map_or(Order::BestEffort, |spec| spec.order)
+    }
+
+    /// The head of a strict queue always has its whole search: what it keeps others from depends on it.
+    fn is_hurried(&self, name: &Name) -> bool {
+        self.order(name) == Order::BestEffort && self.review.hurries(name)
     }
 
     fn agenda(&self, name: &Name, classes: impl IntoIterator<Item = ClassId>) -> Agenda {
@@ -181,6 +144,12 @@ impl Planner {
             let from = after.as_ref().map_or(Bound::Unbounded, Bound::Excluded);
             let Some((place, &class)) = agenda.range((from, Bound::Unbounded)).next() else { break };
             let place = after.insert(place.clone());
+            let is_hurried = self.is_hurried(name);
+            if is_hurried {
+                self.review.postpone_class(name, class);
+            } else {
+                self.review.look(name);
+            }
             let reason = match (self.bar(name, class), &turn.blocked) {
                 (Some(reason), _) => reason,
                 _ if promised.as_ref().is_some_and(|first| *first < place.1) => behind(),
@@ -188,15 +157,21 @@ impl Planner {
                     turn.nominee = (order == Order::Backfill).then(|| self.backfill(name, *head, class)).flatten();
                     behind()
                 }
-                (None, None) if self.is_starved(name, class) => {
+                (None, None) if order == Order::BestEffort && self.can_be_passed_over(name, class, is_hurried) => {
+                    self.remind(name, class);
                     agenda.remove(place);
                     continue;
                 }
-                (None, None) => match self.propose(name, class, true) {
+                (None, None) if is_hurried && let Some(estimate) = self.estimate(name, class) => {
+                    return self
+                        .settle_turn(name, Turn { nominee: Some((class, estimate)), is_estimate: true, ..turn });
+                }
+                (None, None) => match self.propose(name, class, !is_hurried) {
                     Ok(proposal) => {
-                        return self.settle_turn(name, Turn { nominee: Some((class, proposal)), blocked: None });
+                        return self.settle_turn(name, Turn { nominee: Some((class, proposal)), ..turn });
                     }
                     Err(Refusal { reason, wanted }) => {
+                        self.note_failure(name, class);
                         // A queue that can always take its quota back need not keep others from it.
                         let reclaims = self.pools[name].spec.iter().any(|it| it.preemption.in_cohort == Victims::Any);
                         turn.blocked = (order != Order::BestEffort).then(|| (class, wanted.filter(|_| !reclaims)));
@@ -243,7 +218,15 @@ impl Planner {
         let has_its_room = !has_changed || proposal.placement == Placement::Unchecked;
         let is_sound = fits && has_its_room && proposal.victims.is_empty() && !self.is_held_up() && !is_backfill;
         if (has_changed || is_kept) && !is_sound {
-            match self.propose(name, class, !is_backfill) {
+            let is_hurried =
+                has_changed && self.is_hurried(name) && !proposal.awaits_room && proposal.victims.is_empty();
+            if is_hurried {
+                self.review.postpone_class(name, class);
+                if !self.seems_to_fit(name, class) {
+                    return false;
+                }
+            }
+            match self.propose(name, class, !is_backfill && !is_hurried) {
                 Ok(next) if !has_changed && (!is_backfill || fits) => {
                     proposal = if is_backfill { proposal } else { next }
                 }
@@ -265,13 +248,46 @@ impl Planner {
                 }
             }
         }
+        self.start(name, agenda, class, proposal);
+        true
+    }
+
+    fn play_estimate(
+        &mut self,
+        name: &Name,
+        agenda: &mut Agenda,
+        (class, estimate): (ClassId, Proposal),
+        has_changed: bool,
+    ) -> bool {
+        if has_changed && !self.seems_to_fit(name, class) {
+            return false;
+        }
+        match self.propose(name, class, false) {
+            Ok(found) if has_changed && found.reach > estimate.reach => return false,
+            Ok(found) => self.start(name, agenda, class, found),
+            Err(Refusal { reason, .. }) => {
+                self.note_failure(name, class);
+                self.park(name, class, &reason);
+                agenda.retain(|_, it| *it != class);
+                return false;
+            }
+        }
+        true
+    }
+
+    fn start(&mut self, name: &Name, agenda: &mut Agenda, class: ClassId, proposal: Proposal) {
         let place = agenda.iter().find(|(_, it)| **it == class).map(|(place, _)| place.clone());
         place.and_then(|place| agenda.remove(&place));
         self.enact(name, class, proposal);
         // An admission adds to its LocalQueue's past usage.
         let reordered = self.pools[name].spec.iter().any(|spec| spec.by_past_usage).then(|| mem::take(agenda));
         agenda.extend(self.agenda(name, reordered.into_iter().flat_map(BTreeMap::into_values).chain([class])));
-        true
+    }
+
+    /// Tells a class's new members what the others know.
+    fn remind(&mut self, name: &Name, class: ClassId) {
+        let known = Some(&self.pools[name].backlog.classes[&class]).filter(|it| it.has_untold());
+        known.and_then(|it| it.reason.clone()).inspect(|reason| self.park(name, class, reason));
     }
 
     fn park(&mut self, name: &Name, class: ClassId, reason: &Reason) {

@@ -88,6 +88,7 @@ impl Planner {
         let (mut queues, cohorts) =
             (mem::take(&mut self.marks.edited_queues), mem::take(&mut self.marks.edited_cohorts));
         self.losses.clear();
+        self.vigil = Default::default();
         self.pools.retain(|_, it| {
             it.spec.is_some() || !it.local_queues.is_empty() || it.account.reserving + it.promises.len() > 0
         });

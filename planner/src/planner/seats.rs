@@ -123,7 +123,7 @@ impl Planner {
 
     pub(super) fn worst_seat(&mut self, hold: &Hold) -> Option<SeatState> {
         hold.nodes()?;
-        self.terrain.cluster.seats(&hold.tenant.gang).iter().map(|it| it.state).max()
+        self.terrain.cluster.worst_seat(&hold.tenant.gang)
     }
 
     /// By the name that its pods have for their workload.

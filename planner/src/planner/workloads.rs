@@ -4,6 +4,7 @@ use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
 use super::{
     Planner,
+    promises::Promise,
     seats::{Plan, Stir},
 };
 use crate::{
@@ -268,7 +269,9 @@ impl Planner {
         if hold.is_in(Book::Now) {
             pool.account.count(&tenant.load, admitted, sign);
         } else {
-            [&mut pool.promises, &mut self.promises].into_iter().for_each(|all| toggle(all, rank, sign));
+            toggle(&mut pool.promises, rank, sign);
+            self.promises.remove(rank);
+            self.promises.extend((sign > 0).then(|| (rank.clone(), Promise::of(hold, self.now))));
         }
         if sign < 0 {
             pool.tenants.remove(&tenant.seniority());

@@ -102,9 +102,12 @@ impl Forest {
     }
 
     pub fn queues_under(&self, node: NodeId) -> impl Iterator<Item = &Name> {
+        self.queue_ids_under(node).map(|it| &self[it].name)
+    }
+
+    pub fn queue_ids_under(&self, node: NodeId) -> impl Iterator<Item = NodeId> {
         let mut next = vec![node];
-        let nodes = iter::from_fn(move || next.pop().map(|it| &self[it]).inspect(|it| next.extend(&it.children)));
-        nodes.filter(|node| node.is_queue).map(|node| &node.name)
+        iter::from_fn(move || next.pop().inspect(|it| next.extend(&self[*it].children))).filter(|it| self[*it].is_queue)
     }
 
     pub fn cell(&self, node: NodeId, slot: SlotId) -> Cell {

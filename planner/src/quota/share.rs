@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::{Book, Forest, Load, NodeId};
+use super::{Book, Forest, Load, NodeId, SlotId};
 
 /// It only orders, so it may be a float. It is rounded as Kueue's is, so that the same shares tie.
 #[derive(Clone, Copy, Debug, Default)]
@@ -55,6 +55,17 @@ impl Forest {
         let part = by_resource.iter().map(part).reduce(f64::max)?;
         let weightless = node.weight == 0.0 && part > 0.0;
         Some(Share { weightless, thousandths: if node.weight == 0.0 { part } else { part / node.weight } })
+    }
+
+    /// Whether a node's share is less than `least`, or would be after giving up any of these slots. No rule then lets the
+    /// owner of that share take from it.
+    pub fn is_too_poor(&self, node: NodeId, least: Share, slots: &[SlotId]) -> bool {
+        let falls =
+            |slot: &SlotId| self.share(Book::Soon, node, &Load::from_iter([(*slot, -1)])).unwrap_or_default() < least;
+        match self[node].share.unwrap_or_default().cmp(&least) {
+            Ordering::Equal => self[node].is_queue && slots.iter().all(falls),
+            order => order.is_lt(),
+        }
     }
 
     /// Brings the borrowers up to date, from `node` to its root.

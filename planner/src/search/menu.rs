@@ -6,6 +6,7 @@ use super::Proposal;
 use crate::{
     Admission, Amount, Assignment, ClusterQueue, Flavor, Labels, Obstacle, PodSet, Reason, Request, Requirement, Slot,
     Uncovered,
+    placement::Wish,
     quota::{Load, SlotId, Slots},
     terrain::Terrain,
 };
@@ -21,6 +22,8 @@ pub struct Menu {
 /// What one pod set needs of one resource group.
 pub struct Course {
     pub pod_set: usize,
+    /// The fewest pods that it would run with.
+    pub fewest: u32,
     pub options: Vec<Choice>,
 }
 
@@ -28,6 +31,10 @@ pub struct Choice {
     pub name: String,
     pub flavor: Arc<Flavor>,
     pub unsuitable: Option<Obstacle>,
+    /// Its pods in this flavor alone, if they are placed.
+    pub wish: Option<Wish>,
+    /// Whether it has an admission check, which may find its nodes.
+    pub is_checked: bool,
     /// Each slot, with what each pod takes and what they share.
     needs: Vec<(SlotId, i128, i128)>,
 }
@@ -37,12 +44,15 @@ impl Menu {
     pub fn new(
         (name, queue): (&str, &ClusterQueue),
         pod_sets: &[PodSet],
-        (flavors, checks, terrain): (&BTreeMap<String, Arc<Flavor>>, &BTreeMap<String, bool>, &Terrain),
+        (flavors, checks, terrain): (&BTreeMap<String, Arc<Flavor>>, &BTreeMap<String, bool>, &mut Terrain),
         slots: &mut Slots,
     ) -> Result<Self, Reason> {
         let mut courses = Vec::new();
         let has_one = |name: &String| flavors[name].topology.is_some();
         let (any, all) = (queue.member.flavors().any(has_one), queue.member.flavors().all(has_one));
+        let pods = || pod_sets.iter().filter_map(|it| it.pod.as_ref());
+        let has_topology = pods().any(|it| it.topology.is_stated() || any && all);
+        let has_devices = pods().any(|it| it.has_devices);
         for (index, pod_set) in pod_sets.iter().enumerate() {
             let needs = needs(name, queue, pod_set)?;
             for group in queue.member.groups.iter().filter(|it| it.resources.iter().any(|it| needs.contains_key(it))) {
@@ -80,16 +90,17 @@ impl Menu {
                     Choice {
                         name: name.clone(),
                         unsuitable: unsuitable(&flavor, pod_set, &Labels::new()).or(obstacle),
+                        wish: (has_devices || has_topology).then(|| terrain.shared_wish(pod_set, &flavor)),
+                        is_checked: queue.checks_of(name).next().is_some(),
                         flavor,
                         needs,
                     }
                 };
-                courses.push(Course { pod_set: index, options: group.flavors.iter().map(choice).collect() });
+                let fewest = pod_set.min_count.unwrap_or(pod_set.count).min(pod_set.count);
+                courses.push(Course { pod_set: index, fewest, options: group.flavors.iter().map(choice).collect() });
             }
         }
-        let pods = || pod_sets.iter().filter_map(|it| it.pod.as_ref());
-        let has_topology = pods().any(|it| it.topology.is_stated() || any && all);
-        Ok(Self { courses, has_devices: pods().any(|it| it.has_devices), has_topology })
+        Ok(Self { courses, has_devices, has_topology })
     }
 
     pub fn has_any(&self, slots: &[SlotId]) -> bool {
@@ -101,7 +112,7 @@ impl Menu {
         let empty =
             |(set, count): (&PodSet, &u32)| Assignment { pod_set: set.name.clone(), count: *count, usage: vec![] };
         let mut pod_sets = Vec::from_iter(sets.iter().zip(counts).map(empty));
-        for (Course { pod_set, options }, pick) in self.courses.iter().zip(picks) {
+        for (Course { pod_set, options, .. }, pick) in self.courses.iter().zip(picks) {
             let amounts = options[*pick].amounts(counts[*pod_set]);
             pod_sets[*pod_set]
                 .usage

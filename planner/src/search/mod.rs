@@ -10,11 +10,12 @@ mod preemption;
 mod room;
 
 use std::{
+    cell::Cell,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
-pub use menu::Menu;
+pub use menu::{Choice, Menu};
 pub use outlook::Outlook;
 
 use crate::{
@@ -38,6 +39,8 @@ pub struct World<'a> {
     /// The gangs that must go for the seeker to have a place, and how many of them have yet to be lifted.
     pub in_the_way: BTreeSet<Arc<Key>>,
     pub unlifted: usize,
+    /// The work done on victims, each about a microsecond.
+    pub steps: Cell<usize>,
 }
 
 /// The workload, and its queue.
@@ -118,7 +121,12 @@ impl World<'_> {
         best
     }
 
+    fn spend(&self, steps: usize) {
+        self.steps.update(|it| it + steps);
+    }
+
     fn lift(&mut self, victim: &Victim) {
+        self.spend(2);
         self.forest.charge(Book::Soon, victim.node, &victim.tenant.load, -1);
         self.unlifted -= usize::from(self.in_the_way.contains(&victim.tenant.gang));
     }

@@ -4,9 +4,9 @@
 
 use super::Menu;
 use crate::{
-    ClusterQueue, PodSet, Victims,
+    ClusterQueue, Victims,
     pool::Pool,
-    quota::{Book, Forest, Load, SlotId},
+    quota::{Book, Forest, Load, NodeId, SlotId},
 };
 
 pub struct Outlook<'a> {
@@ -16,14 +16,12 @@ pub struct Outlook<'a> {
     pub is_fair: bool,
 }
 
-impl Outlook<'_> {
+impl<'a> Outlook<'a> {
     /// If not, nothing is known.
-    pub fn lacks_quota(&self, menu: &Menu, sets: &[PodSet], priority: i32) -> bool {
+    pub fn lacks_quota(&self, menu: &Menu, priority: i32) -> bool {
         menu.courses.iter().any(|course| {
-            let PodSet { count, min_count, .. } = sets[course.pod_set];
-            let fewest = min_count.unwrap_or(count).min(count);
             let mut options = course.options.iter().filter(|it| it.unsuitable.is_none());
-            options.all(|it| it.amounts(fewest).any(|(slot, amount)| !self.might_get(slot, amount, priority)))
+            options.all(|it| it.amounts(course.fewest).any(|(slot, amount)| !self.might_get(slot, amount, priority)))
         })
     }
 
@@ -31,7 +29,9 @@ impl Outlook<'_> {
         let (available, mut needed) = (self.forest.available(Book::Soon, self.pool.node, slot), amount);
         let mut own = self.own_victims(slot, priority);
         while needed > available {
-            let Some(more) = own.next() else { return self.might_take_abroad(&Load::from_iter([(slot, needed)])) };
+            let Some(more) = own.next() else {
+                return self.rivals(&Load::from_iter([(slot, needed)])).next().is_some();
+            };
             needed -= more;
         }
         true
@@ -48,17 +48,22 @@ impl Outlook<'_> {
         highest.into_iter().flat_map(of).filter_map(move |it| it.load.get(slot))
     }
 
-    /// Whether another branch borrows, and under fair sharing has as large a share as its own would with so much more.
-    pub fn might_take_abroad(&self, more: &Load) -> bool {
+    /// The other branches that borrow, and under fair sharing have as large a share as its own would with so much more.
+    pub fn rivals(&self, more: &Load) -> impl Iterator<Item = NodeId> + use<'a> {
         let (forest, mut more) = (self.forest, more.clone());
         let is_owed = !self.is_fair || more.iter().any(|it| forest.holds(self.pool.node, &Load::from_iter([*it])));
-        let mut is_behind = |own| {
-            let Some(parent) = forest[own].parent else { return false };
-            let richest = forest[parent].borrowers.iter().rfind(|it| it.1 != own);
-            let is_behind = richest.is_some_and(|it| is_owed || Some(it.0) >= forest.share(Book::Soon, own, &more));
+        let looks_abroad = self.spec.preemption.in_cohort != Victims::None;
+        let path = forest
+            .path(self.pool.node)
+            .filter_map(move |own| Some((own, forest[own].parent.filter(|_| looks_abroad)?)));
+        path.flat_map(move |(own, parent)| {
+            let least = (!is_owed).then(|| forest.share(Book::Soon, own, &more)).flatten();
+            let slots = Vec::from_iter(more.iter().map(|it| it.0));
             more = forest.passed_up(own, &more);
-            is_behind
-        };
-        self.spec.preemption.in_cohort != Victims::None && forest.path(self.pool.node).any(&mut is_behind)
+            let richer = forest[parent].borrowers.iter().rev().take_while(move |it| Some(it.0) >= least);
+            richer
+                .map(|it| it.1)
+                .filter(move |it| *it != own && !least.is_some_and(|least| forest.is_too_poor(*it, least, &slots)))
+        })
     }
 }

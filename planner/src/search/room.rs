@@ -13,6 +13,7 @@ use crate::{
 
 /// Nodes are not kept empty to wait for work that has run for longer, unless it must end within as long.
 const SHORT_RUN: Duration = Duration::from_hours(1);
+const STEPS_TO_LIFT: usize = 20;
 
 /// The pods of the sets that have their flavors.
 pub(super) struct Party {
@@ -53,8 +54,10 @@ impl World<'_> {
         let sets = &seeker.pod_sets[..next.map_or(seeker.pod_sets.len(), |it| it.pod_set)];
         let is_sent_away = |it: &Choice| terrain.sends_away(seeker.queue, &it.name);
         (!(0..seeker.pod_sets.len()).flat_map(chosen).any(is_sent_away)).then_some(())?;
-        let wish =
-            |(index, set)| terrain.wish(set, counts[index], &Vec::from_iter(chosen(index).map(|it| &*it.flavor)));
+        let wish = |(index, set)| match Vec::from_iter(chosen(index))[..] {
+            [Choice { wish: Some(only), .. }] => Wish { count: counts[index], ..only.clone() },
+            ref all => terrain.wish(set, counts[index], &Vec::from_iter(all.iter().map(|it| &*it.flavor))),
+        };
         let wishes = Vec::from_iter(sets.iter().enumerate().map(wish));
         let is_provisioned = |choice: &Choice| {
             choice.flavor.is_elastic != Some(false)
@@ -129,27 +132,38 @@ impl World<'_> {
 
     /// Takes workloads in order until there is room, and then spares each that is not in the way.
     pub(super) fn clear(&mut self, party: &Party, order: &[Arc<Tenant>]) -> Option<Clearing> {
-        let mut lifted = 0;
-        let mut lift = |world: &mut Self, count: usize| {
+        let (mut sieve, mut lifted) = (self.terrain.cluster.sieve(&party.wishes), 0);
+        let (mut rest, mut order) = (order.iter(), Vec::new());
+        let mut lift = |world: &mut Self, order: &[&Arc<Tenant>], count: usize| {
             for tenant in &order[lifted.min(count)..lifted.max(count)] {
                 world.terrain.cluster.set_leaving(&tenant.gang, count > lifted);
+                world.spend(STEPS_TO_LIFT);
             }
             lifted = count;
         };
         let (mut too_few, mut enough) = (0, None::<(usize, Seats)>);
-        while enough.as_ref().map_or(too_few < order.len(), |it| too_few + 1 < it.0) {
-            let count = enough.as_ref().map_or((2 * too_few + 1).min(order.len()), |it| too_few.midpoint(it.0));
-            lift(self, count);
+        loop {
+            while let Some(tenant) =
+                (enough.is_none() && order.len() <= too_few + too_few / 2).then(|| rest.next()).flatten()
+            {
+                order.extend(sieve.pass(&self.terrain.cluster, &tenant.gang, tenant));
+                self.spend(1);
+            }
+            let count = enough.as_ref().map_or(order.len(), |it| too_few.midpoint(it.0));
+            if count == too_few {
+                break;
+            }
+            lift(self, &order, count);
             match self.seats(party, Book::Soon) {
                 Ok(seats) => enough = Some((count, seats)),
                 Err(_) => too_few = count,
             }
         }
-        lift(self, enough.as_ref().map_or(0, |it| it.0));
+        lift(self, &order, enough.as_ref().map_or(0, |it| it.0));
         let (count, mut seats) = enough?;
         let are_plain = party.kept.iter().all(Vec::is_empty) && self.terrain.cluster.are_loners(&party.wishes);
         let (used, mut gangs) = (BTreeSet::from_iter(seats.iter().flatten().copied()), BTreeSet::new());
-        for Tenant { gang, .. } in order[..count].iter().rev().map(|it| &**it) {
+        for Tenant { gang, .. } in order[..count].iter().rev().map(|it| &***it) {
             self.terrain.cluster.set_leaving(gang, false);
             let is_spared = if are_plain && self.terrain.cluster.are_loners(&party.wishes) {
                 let shared =
@@ -179,6 +193,7 @@ impl World<'_> {
             self.pools.values().flat_map(|pool| pool.tenants.values()).filter(|it| is_short(it) && !it.replaced);
         let mut order = Vec::from_iter(tenants.filter_map(|it| Some((emptiest(it)?, it.clone()))));
         order.sort_by_key(|it| it.0);
+        self.spend(2 * order.len());
         Some(self.make_way(seeker, &Vec::from_iter(order.into_iter().map(|it| it.1)), false)?.1)
     }
 

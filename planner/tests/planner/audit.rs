@@ -95,14 +95,15 @@ pub fn no_victim_is_needless(rig: &Rig, decisions: &[(Key, Decision)]) -> usize 
         return 0;
     }
     let without_all = held(rig, |name, _| evictions.iter().all(|it| it.0 != name));
+    // In a hurry one may be admitted, and then lose to a search that was put off. Its queue borrowed meanwhile.
+    let displaced = decisions.iter().filter(|it| rig.settings.effort.is_some() && matches!(it.1, Decision::Wait(_)));
+    let displaced = displaced.filter(|it| it.0 != by.workload).flat_map(|it| options(rig, &rig.jobs[&it.0.name]));
+    let at_most = [held(rig, |_, _| true), displaced.collect()].concat();
     for (name, by) in &evictions {
         let its = held(rig, |other, _| other == *name).remove(0);
         let wanted = [options(rig, preemptor).into_iter().find(|it| it.1 == its.1).unwrap()];
         assert!(!overdraws(rig, &without_all, &wanted), "the evictions do not let {preemptor:?} run");
-        assert!(
-            by.right == Right::WithinQueue || borrows(rig, &its, &held(rig, |_, _| true)),
-            "{name} borrows nothing"
-        );
+        assert!(by.right == Right::WithinQueue || borrows(rig, &its, &at_most), "{name} borrows nothing");
         let spared = [without_all.clone(), vec![its]].concat();
         let would_borrow = |held: &[Use]| borrows(rig, &wanted[0], &[held, &wanted].concat());
         let is_needed = overdraws(rig, &spared, &wanted) || would_borrow(&spared) && !would_borrow(&without_all);

@@ -15,7 +15,7 @@ use crate::{
     rig::*,
 };
 
-const PAST_FAILURES: [u64; 5] = [917, 3155, 5825, 6206, 11216];
+const PAST_FAILURES: [u64; 6] = [84, 917, 3155, 5825, 6206, 11216];
 
 /// With the most that a queue's quota can be.
 struct Dice(TestRng, usize);
@@ -74,7 +74,10 @@ struct History {
 impl History {
     fn new(seed: u64, most: usize) -> Self {
         let mut dice = Dice(TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4)), most);
-        let mut rig = Rig::new(if seed % 2 == 1 { fair() } else { Settings::default() }, []);
+        let settings = if seed % 2 == 1 { fair() } else { Settings::default() };
+        // As short of time as a very large cluster.
+        let effort = seed.is_multiple_of(3).then_some([1, 30, 200][(seed / 3 % 3) as usize]);
+        let mut rig = Rig::new(Settings { effort, ..settings }, []);
         (0..4).for_each(|index| rig.set_cohort(&format!("c{index}"), dice.cohort(index)));
         (0..5).for_each(|index| rig.set_queue(&format!("q{index}"), dice.queue()));
         Self { dice, rig, in_flight: BTreeMap::new(), judged: 0 }
@@ -126,7 +129,7 @@ impl History {
         in_flight.extend(
             decisions.into_iter().filter(|it| !matches!(it.1, Decision::Wait(_))).map(|(key, it)| (key.name, it)),
         );
-        let is_busy = !in_flight.is_empty() || !was_still;
+        let is_busy = !in_flight.is_empty() || !was_still || rig.planner.queues_behind() > 0;
         for name in rig.leaving().into_iter().filter(|_| is_calm || dice.below(2) == 0) {
             rig.edit(&name, |job| job.holding = None);
         }
@@ -158,7 +161,7 @@ fn no_limit_is_exceeded_no_victim_is_needless_nothing_loops_and_nothing_admissib
                 if history.dice.below(3) == 0 {
                     history.turn(false);
                 } else if history.dice.below(3) > 0 {
-                    assert!((0..100).any(|_| !history.turn(true)), "preemptions go round: {:?}", history.rig.settle());
+                    assert!((0..1000).any(|_| !history.turn(true)), "preemptions go round: {:?}", history.rig.settle());
                     audit::nothing_admissible_waits(&history.rig);
                 }
             }
@@ -184,7 +187,7 @@ fn no_node_is_overfilled_nothing_loops_and_no_gang_waits_beside_quota_and_room()
                 if history.dice.below(3) == 0 {
                     history.turn(false);
                 } else if history.dice.below(3) > 0 {
-                    assert!((0..100).any(|_| !history.turn(true)), "preemptions go round: {:?}", history.rig.settle());
+                    assert!((0..1000).any(|_| !history.turn(true)), "preemptions go round: {:?}", history.rig.settle());
                     audit::no_gang_waits_for_nothing(&history.rig, &gpus_on(&history.rig, [].into_iter()));
                 }
             }

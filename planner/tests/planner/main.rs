@@ -12,4 +12,5 @@ mod packing;
 mod placement;
 mod policies;
 mod queueing;
+mod review;
 mod rig;

@@ -14,6 +14,7 @@ impl Model {
         let mut gauges = Gauges::default();
         if self.decides {
             gauges.set(&Owner::Nobody, "berth_leader", Vec::new(), 1.0);
+            gauges.set(&Owner::Nobody, "berth_queues_behind", Vec::new(), self.planner.queues_behind() as f64);
             self.gauge_savings(&mut gauges, crate::clock::now());
             self.cluster_queues.keys().for_each(|name| _ = self.gauge_cluster_queue(&mut gauges, name));
             self.local_queues.keys().for_each(|key| _ = self.gauge_local_queue(&mut gauges, key));

@@ -18,21 +18,22 @@ const TRIES: usize = 4;
 impl World<'_> {
     pub(super) fn by_clearing(&mut self, need: &Need<'_>, party: &Party) -> Option<(Vec<Victim>, Seats)> {
         let (node, forest) = (need.seeker.node, &*self.forest);
-        let queues = forest.queues_under(forest[node].root).map(|name| self.pools[name].node);
-        let borrowers = queues.filter(|it| *it != node && forest.borrows_any(*it, &need.short));
         let (pool, is_fair) = (&self.pools[&forest[node].name], self.settings.fair_sharing.is_some());
         let own = self.candidates(need, node);
         // Victims of its own would lower its share.
         let more = own.iter().fold(need.load.clone(), |load, it| load.beyond(&it.load));
-        let looks_abroad = Outlook { forest, pool, spec: need.seeker.queue, is_fair }.might_take_abroad(&more);
-        let borrowers = borrowers.take_while(|_| looks_abroad);
+        let outlook = Outlook { forest, pool, spec: need.seeker.queue, is_fair };
+        let queues = outlook.rivals(&more).flat_map(|it| forest.queue_ids_under(it));
+        let borrowers = queues.filter(|it| forest.borrows_any(*it, &need.short));
         let mut others = Vec::from_iter(borrowers.flat_map(|it| self.candidates(need, it)));
         others.sort_by_key(|it| it.seniority());
         for tries_left in (0..=TRIES).rev() {
             others.retain(|_| tries_left > 0);
             let Clearing { gangs, seats } = self.fewest(party, &others, &own)?;
+            let tenants = own.iter().chain(&others).filter(|it| gangs.contains(&it.gang));
+            let first = Vec::from_iter(tenants.map(|it| self.pools[&it.pool].node));
             (self.unlifted, self.in_the_way) = (gangs.len(), gangs);
-            let victims = self.by_policy(need);
+            let victims = self.by_policy(need, &first);
             let gangs = std::mem::take(&mut self.in_the_way);
             self.unlifted = 0;
             if let Some(victims) = victims {

@@ -46,7 +46,7 @@ impl World<'_> {
     pub(super) fn find_victims(&mut self, seeker: &Seeker<'_>, load: &Load) -> Option<Vec<Victim>> {
         let is_short = |(slot, amount): &&(_, i128)| *amount > self.forest.available(Book::Soon, seeker.node, *slot);
         let need = Need { seeker, load, short: load.iter().filter(is_short).map(|it| it.0).collect() };
-        if need.short.is_empty() { Some(Vec::new()) } else { self.by_policy(&need) }
+        if need.short.is_empty() { Some(Vec::new()) } else { self.by_policy(&need, &[]) }
     }
 
     /// The same for a load that has no nodes as things are.
@@ -65,9 +65,10 @@ impl World<'_> {
         }
     }
 
-    fn by_policy(&mut self, need: &Need<'_>) -> Option<Vec<Victim>> {
+    /// `first` are the queues of the gangs that are in the way.
+    fn by_policy(&mut self, need: &Need<'_>, first: &[NodeId]) -> Option<Vec<Victim>> {
         match &self.settings.fair_sharing {
-            Some(rules) => self.by_fair_shares(need, rules),
+            Some(rules) => self.by_fair_shares(need, rules, first),
             None => self.by_reclaiming(need),
         }
     }
@@ -109,6 +110,7 @@ impl World<'_> {
             let burden = |it: &Tenant| self.locals.get(&it.local_queue).map_or(0, |local| local.burden(rules));
             found.sort_by_cached_key(|tenant| (tenant.since.is_some(), Reverse(burden(tenant))));
         }
+        self.spend(1 + found.len() / 4);
         found.sort_by_key(|it| !self.in_the_way.contains(&it.gang));
         found
     }

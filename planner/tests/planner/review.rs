@@ -1,0 +1,52 @@
+//! A planner with no time to search for everything that waits.
+
+use std::time::Duration;
+
+use crate::{placement::*, rig::*};
+
+/// One node, and the queues `q` and `other`, which share no cohort.
+fn hurried() -> Rig {
+    let mut rig = cluster(&[1], preempting(roomy()));
+    rig.set_queue("other", roomy());
+    rig.settings.effort = Some(1);
+    rig.restart();
+    rig
+}
+
+/// So many shapes that never fit, and come before all others.
+fn crowd(rig: &mut Rig, queue: &str) {
+    for count in 2..20 {
+        rig.submit(&format!("{queue}-{count}"), Job { queue: queue.into(), priority: 9, ..gang(count, 8, |_| ()) });
+    }
+}
+
+#[test]
+fn a_preemption_that_was_put_off_is_made_by_the_deadlines_alone() {
+    let mut rig = hurried();
+    rig.fill("low", 1, &gang(1, 8, |_| ()));
+    crowd(&mut rig, "q");
+    let told = rig.submit("high", Job { priority: 1, ..gang(1, 8, |_| ()) }).step();
+    assert!(told.contains(&"high:NoRoom".into()) && told.len() == 19, "all are told why they wait: {told:?}");
+
+    let (start, mut history) = (rig.now, Vec::new());
+    while rig.planner.queues_behind() > 0 {
+        rig.now = rig.planner.deadline().unwrap();
+        assert!(rig.now - start < Duration::from_secs(1));
+        history.extend(rig.settle());
+    }
+    assert_eq!(history, ["low1<high", "high>a"]);
+}
+
+#[test]
+fn room_that_comes_free_is_taken_at_once_by_another_tree_and_in_its_order() {
+    let mut rig = hurried();
+    rig.fill("first", 2, &gang(1, 4, |_| ()));
+    crowd(&mut rig, "other");
+    for (name, priority, gpus) in [("too-large", 3, 8), ("early", 1, 4), ("urgent", 2, 3)] {
+        rig.submit(name, Job { queue: "other".into(), priority, ..gang(1, gpus, |_| ()) });
+    }
+    rig.step();
+    let admitted = rig.end("first1").step().into_iter().filter(|it| it.contains('>'));
+    assert_eq!(Vec::from_iter(admitted), ["urgent>a"]);
+    assert!(rig.planner.queues_behind() > 0);
+}
