@@ -36,7 +36,7 @@ pub struct TopologyRequest {
 
 /// The labels that number a set's pods: within their group, and among so many groups.
 #[skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Ranks {
     pub pod_index_label: Option<String>,

@@ -10,7 +10,7 @@ use k8s_openapi::{
 };
 
 /// All of a pod's spec that its requests depend on.
-#[derive(PartialEq)]
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Pod {
     /// In the order in which they start.
     containers: Vec<(Role, String, Asked)>,
@@ -19,14 +19,14 @@ pub struct Pod {
     pub runtime_class: Option<String>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Role {
     Init,
     Sidecar,
     Main,
 }
 
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Asked {
     requests: Resources,
     limits: Resources,

@@ -69,7 +69,8 @@ pub struct Record {
     pub offer: Option<Box<Offer>>,
     may_preempt: bool,
     counts: Vec<(String, u32)>,
-    pub sets: Sets,
+    /// None once it has finished.
+    pub sets: Arc<Sets>,
     pub status: WorkloadStatus,
     /// What it was last priced at, while it waits.
     pub requests: Vec<PodSetRequest>,
@@ -109,8 +110,10 @@ impl Offer {
 }
 
 impl Record {
-    pub fn new(mut object: kueue::Workload) -> Self {
-        let (status, namespace) = (object.status.take().unwrap_or_default(), object.namespace().unwrap_or_default());
+    pub fn new(object: &kueue::Workload) -> Self {
+        // A clone has no spare capacity, of which a parsed list has three times its size.
+        let (status, namespace) = (object.status.clone().unwrap_or_default(), object.namespace().unwrap_or_default());
+        let is_finished = conditions::if_true(&status.conditions, FINISHED).is_some();
         let annotation = |key| object.annotations().get(key).filter(|it| !it.is_empty());
         let is_open = |name: &String| {
             status.preemption_gates.iter().any(|it| it.name == *name && it.position == GatePosition::Open)
@@ -144,11 +147,11 @@ impl Record {
             gang: annotation(SLICE_NAME_ANNOTATION).filter(|it| **it != object.name_any()).cloned(),
             lineage: annotation(LINEAGE_ANNOTATION).cloned(),
             is_movable: digest::is_movable(object.annotations()).unwrap_or(Some(false)),
-            profile: sizing::profile_name(&object),
+            profile: sizing::profile_name(object),
             offer: object.labels().contains_key(ORIGIN_LABEL).then(|| Offer::new(object.annotations()).into()),
             may_preempt: spec.preemption_gates.iter().all(|gate| is_open(&gate.name)),
             counts: spec.pod_sets.iter().map(|set| (set.name.clone(), set.count.unsigned_abs())).collect(),
-            sets: Sets::new(&object),
+            sets: if is_finished { Sets::none() } else { Sets::new(object) }.into(),
             status,
             requests: Vec::new(),
             decision: None,
@@ -252,7 +255,7 @@ impl Record {
             None => {
                 let mut priced = prices.of(&self.sets, namespace, |name| self.left(name), &config.resources);
                 self.offer.iter().zip(&mut priced).for_each(|(offer, sets)| offer.bind(sets));
-                self.requests = priced.iter().flatten().map(request).collect();
+                self.requests = priced.as_deref().unwrap_or_default().iter().map(request).collect();
                 State::Pending(priced.map_or_else(Demand::Invalid, |sets| Demand::Pods {
                     sets,
                     may_preempt: self.may_preempt,

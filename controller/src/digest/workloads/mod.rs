@@ -2,7 +2,10 @@
 
 mod shape;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use berth_api::{
     kueue,
@@ -27,8 +30,31 @@ use super::{
 use crate::config::{self, Undeclared};
 
 /// Still to be priced: what that depends on can change while they wait.
-pub struct Sets(Result<Vec<Set>, String>);
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Sets(Result<Box<[Set]>, String>);
 
+/// Has the workloads of a sweep share one copy of their sets, which are most of what is kept of them.
+#[derive(Default)]
+pub struct Shelf {
+    all: BTreeSet<Arc<Sets>>,
+    /// When unused ones were last thrown out.
+    kept: usize,
+}
+
+impl Shelf {
+    pub fn share(&mut self, sets: &mut Arc<Sets>) {
+        if let Some(known) = self.all.get(sets) {
+            return sets.clone_from(known);
+        }
+        if self.all.len() >= 2 * self.kept {
+            self.all.retain(|it| Arc::strong_count(it) > 1);
+            self.kept = self.all.len();
+        }
+        self.all.insert(sets.clone());
+    }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Set {
     /// With no requests.
     plain: PodSet,
@@ -61,6 +87,10 @@ struct Runtime {
 }
 
 impl Sets {
+    pub fn none() -> Self {
+        Self(Ok([].into()))
+    }
+
     pub fn new(workload: &kueue::Workload) -> Self {
         let (namespace, placement) =
             (workload.namespace().unwrap_or_default(), workload.annotations().get(PLACEMENT_ANNOTATION));

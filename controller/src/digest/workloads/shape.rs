@@ -10,6 +10,7 @@ use super::{Prices, Set, Source};
 use crate::digest::{nodes, pods, toleration, tpus, volumes, wants::TPU_CHIPS};
 
 /// The part that depends on the Workload alone.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Outline {
     shape: PodShape,
     volumes: Vec<Key>,

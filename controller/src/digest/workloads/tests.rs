@@ -120,3 +120,20 @@ fn the_quota_of_pods_that_have_ended_is_free() {
     let stored = from_value(json!({ "clusterQueue": "cq", "podSetAssignments": [assignment] })).unwrap();
     assert_eq!([9, 4, 1].map(|left| admission(&stored, |_| (9, left)).usage().next().unwrap().1.0), [6000, 6000, 1500]);
 }
+
+#[test]
+fn like_sets_are_kept_once_and_not_for_long_after_their_last_use() {
+    let mut shelf = Shelf::default();
+    let mut shared = |cpu: u32, argument: &str| {
+        let container = json!({ "name": "main", "args": [argument], "resources": { "requests": { "cpu": cpu } } });
+        let spec = json!({ "podSets": [{ "template": { "spec": { "containers": [container] } } }] });
+        let mut sets = Arc::new(Sets::new(&from_value(json!({ "metadata": {}, "spec": spec })).unwrap()));
+        sets.check().unwrap();
+        shelf.share(&mut sets);
+        sets
+    };
+    let first = shared(1, "--seed=1");
+    (2..100).for_each(|cpu| assert!(!Arc::ptr_eq(&first, &shared(cpu, "--seed=1"))));
+    assert!(Arc::ptr_eq(&first, &shared(1, "--seed=2")));
+    assert!(shelf.all.len() <= 2);
+}

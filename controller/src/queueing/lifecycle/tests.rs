@@ -31,7 +31,7 @@ impl Life {
     /// Takes steps until there is none. Returns the seconds until the next look.
     fn settle(&mut self, mut decision: Option<Decision>) -> Option<u64> {
         for _ in 0..9 {
-            let mut record = Record::new(from_value(self.object.clone()).unwrap());
+            let mut record = Record::new(&from_value(self.object.clone()).unwrap());
             record.decision = decision.take();
             let context = Context {
                 config: &self.config,
@@ -166,7 +166,7 @@ fn a_reservation_that_is_dropped_takes_its_checks_answers_with_it() {
 fn a_job_that_grows_gets_no_more_time() {
     let [mut older, mut life] = [(); 2].map(|()| Life::new("", json!({ "maximumExecutionTimeSeconds": 100 })));
     older.admit();
-    life.older = Some(Record::new(from_value(older.object).unwrap()));
+    life.older = Some(Record::new(&from_value(older.object).unwrap()));
     life.wait(60);
     assert_eq!(life.admit(), Some(40));
 }

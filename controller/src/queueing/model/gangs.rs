@@ -59,8 +59,8 @@ impl Model {
 
     fn workloads_of(&self, gang: &Key) -> impl Iterator<Item = (&Key, &Record)> {
         let names = self.grown.get(gang).into_iter().flatten().chain([gang]);
-        Vec::from_iter(names.filter_map(|it| self.workloads.get_key_value(it)).filter(|it| it.1.is(FINISHED).is_none()))
-            .into_iter()
+        let all = names.filter_map(|it| self.workloads.get_key_value(it)).map(|(key, it)| (key, &**it));
+        Vec::from_iter(all.filter(|it| it.1.is(FINISHED).is_none())).into_iter()
     }
 
     fn tend(&mut self, gang: &Key, flock: &mut Flock, now: Time) -> Outcome {

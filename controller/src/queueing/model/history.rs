@@ -138,7 +138,7 @@ impl Model {
                 // The same for each victim, so that they are counted in one Event.
                 note: "It has preempted another workload, whose own Events name this one".into(),
             };
-            self.output.news.extend(self.workloads.get(&by.workload).map(news));
+            self.output.news.extend(self.workloads.get(&by.workload).map(Box::as_ref).map(news));
         }
     }
 }

@@ -39,7 +39,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    digest::{Machines, Prices},
+    digest::{Machines, Prices, Shelf},
 };
 
 /// Between rounds of the queues' status.
@@ -55,7 +55,9 @@ pub struct Model {
     planner: Planner,
     prices: Prices,
     metrics: Metrics,
-    workloads: BTreeMap<Key, Record>,
+    /// Boxed, since a B-tree's nodes are often half empty.
+    workloads: BTreeMap<Key, Box<Record>>,
+    shelf: Shelf,
     cluster_queues: BTreeMap<String, ClusterQueue>,
     local_queues: BTreeMap<Key, LocalQueue>,
     /// Each with the share in its status.

@@ -22,7 +22,8 @@ use crate::{
 
 impl Model {
     pub fn workload(&mut self, key: Key, object: Option<Workload>) {
-        let (mut old, mut new) = (self.workloads.remove(&key), object.map(Record::new));
+        let (mut old, mut new) = (self.workloads.remove(&key), object.as_ref().map(Record::new).map(Box::new));
+        new.iter_mut().for_each(|it| self.shelf.share(&mut it.sets));
         // A list can show another of the same name, with no deletion between.
         if old.take_if(|old| new.as_ref().is_some_and(|new| new.uid != old.uid)).is_some() {
             self.planner.apply(Event::Workload(key.clone(), None));
@@ -44,7 +45,7 @@ impl Model {
             self.deadlines.remove(&(deadline, key.clone()));
         }
         if self.decides {
-            self.usage.follow(&key, old.as_ref(), new.as_ref(), clock::now());
+            self.usage.follow(&key, old.as_deref(), new.as_deref(), clock::now());
         }
         if let Some(new) = &new {
             self.mover.moving.extend(new.is_moving().then(|| key.clone()));
@@ -57,7 +58,7 @@ impl Model {
                     .for_each(|it| self.mover.pace.count(new.seats(), clock::of(&it.last_transition_time)));
             }
             old.iter().for_each(|old| self.note_stock_out(old, new));
-            self.note_history(&key, old.as_ref(), new);
+            self.note_history(&key, old.as_deref(), new);
             let older =
                 new.replaces.iter().filter(|_| new.is(ADMITTED).is_some()).map(|name| Key::new(&key.namespace, name));
             // One that is listed later is looked at then.
@@ -180,7 +181,7 @@ impl Model {
             local_queue: self.local_queues.get(&Key::new(&key.namespace, &record.queue)).map(|it| it.stop),
             cluster_queue: rules.map(|it| QueueRules { stop: it.stop, flavors: &it.flavors, checks: &it.checks }),
             priority,
-            older: older.filter(|it| it.is(ADMITTED).is_some() && it.is(FINISHED).is_none()),
+            older: older.map(Box::as_ref).filter(|it| it.is(ADMITTED).is_some() && it.is(FINISHED).is_none()),
             is_replaced: self.replaced.contains(key),
             machines: &self.machines,
             preemption: &preemption,
