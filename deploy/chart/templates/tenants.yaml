@@ -70,6 +70,23 @@ spec:
           && (variables.hasQueue || object.spec == oldObject.spec && object.metadata.?labels == oldObject.metadata.?labels))
         || variables.isTrusted
 {{- end }}
+{{- /* A job is charged for its claims as they were at its admission, so a name must keep its meaning. */}}
+{{ include "berth.tenantPolicy" (list . "berth-tenant-claims" (list (dict "apiGroups" (list "resource.k8s.io") "apiVersions" (list "*") "resources" (list "resourceclaims" "resourceclaimtemplates") "operations" (append $both "DELETE")))) }}
+  validations:
+    - message: a claim or its template cannot be deleted here; give the new one another name, or ask an administrator
+      expression: >-
+        request.operation != "DELETE" || authorizer.group("resource.k8s.io").resource(request.resource.resource).check("delete").allowed()
+    # It would go with its owner, or be taken for a pod's own.
+    - message: a claim or its template cannot be given owners here; leave out metadata.ownerReferences
+      expression: >-
+        request.operation == "DELETE" || dyn(object).metadata.?ownerReferences.orValue([]) == (oldObject == null ? [] : dyn(oldObject).metadata.?ownerReferences.orValue([]))
+        || variables.isTrusted
+{{ include "berth.tenantPolicy" (list . "berth-tenant-pod-claims" (list (dict "apiGroups" (list "") "apiVersions" (list "v1") "resources" (list "pods/status") "operations" (list "UPDATE")))) }}
+  validations:
+    - message: a pod cannot be given other claims here; leave them as they are in its status
+      expression: >-
+        ["resourceClaimStatuses", "extendedResourceClaimStatus"].all(key, dyn(object.status)[?key] == dyn(oldObject.status)[?key])
+        || authorizer.group("").resource("pods").subresource("status").check("patch").allowed()
 {{ include "berth.tenantPolicy" (list . "berth-tenant-workloads" (list (dict "apiGroups" (list "kueue.x-k8s.io") "apiVersions" (list "v1beta2") "resources" (list "workloads" "workloads/status") "operations" (append $both "DELETE")))) }}
   validations:
     - message: Workloads are Berth's to write here; you may only stop and resume one, by spec.active

@@ -45,6 +45,15 @@ pub fn a_tenant_has_no_way_round_the_queue(cluster: &Cluster) {
     comes_to_say(|| tenant.kubectl("get events --field-selector=reason=FailedCreate"), "must be queued here");
 
     assert_refused(patch(&pod, json!({ "metadata": { "labels": null } })), "cannot be taken from its job");
+    assert_refused(tenant.try_kubectl("delete resourceclaimtemplate two-gpus --as=tenant"), "cannot be deleted here");
+    let (claims, owners) = (&real["status"]["resourceClaimStatuses"], &real["metadata"]["ownerReferences"]);
+    let claim = format!("resourceclaim/{}", text(&claims[0]["resourceClaimName"]));
+    assert_refused(tenant.try_kubectl(&format!("delete {claim} --wait=false --as=tenant")), "cannot be deleted here");
+    let owned = json!({ "metadata": { "ownerReferences": owners } });
+    assert_refused(patch("resourceclaimtemplate/two-gpus", owned), "cannot be given owners");
+    let swapped = json!({ "status": { "resourceClaimStatuses": [{ "name": claims[0]["name"], "resourceClaimName": "larger" }] } });
+    assert_refused(patch(&format!("{pod} --subresource=status"), swapped), "cannot be given other claims");
+
     let workload = format!("workload/{}", text(&tenant.workload("fair")["metadata"]["name"]));
     let made = kueue("Workload", "own", tenant.get(&workload)["spec"].take());
     for refused in [
