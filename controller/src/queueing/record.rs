@@ -33,11 +33,8 @@ use super::{
 use crate::{
     clock,
     config::{Config, Place},
-    digest::{self, Machines, Prices, Sets},
+    digest::{self, MOST_PODS, Machines, Prices, Sets},
 };
-
-/// Of one set. Kubernetes has no more pods in a cluster.
-const MOST_SEATS: u32 = 150_000;
 
 pub struct Record {
     pub version: String,
@@ -311,7 +308,7 @@ impl Record {
         let awaited = self.is(WAITING_FOR_NODES).filter(|_| self.status.admission.is_some());
         let nodes = |set: &kueue::PodSetAssignment| {
             let all = set.topology_assignment.as_ref().map(Domains::stored).filter(|it| it.levels == [HOSTNAME]);
-            let count = set.count.map_or(self.count(&set.name), i32::unsigned_abs).min(MOST_SEATS) as usize;
+            let count = set.count.map_or(self.count(&set.name), i32::unsigned_abs).min(MOST_PODS) as usize;
             Vec::from_iter(
                 all.iter()
                     .flat_map(Domains::pods)

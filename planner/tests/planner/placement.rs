@@ -78,6 +78,10 @@ fn free_gpus_on_several_nodes_are_no_room_and_the_numbers_say_so() {
     ["n0", "n1", "n2"].into_iter().for_each(|node| rig.occupy(node, &HALF));
     assert_eq!(rig.place("big", gang(1, 8, |_| ())), "Devices { what: gpu, needed: 8, most: 4, node: n0 }");
     assert_eq!(rig.place("huge", gang(1, 9, |_| ())), "never: Devices { what: gpu, needed: 9, most: 8, node: n0 }");
+    assert!(
+        rig.place("absurd", Job { sets: vec![pods(1, 1, plain(&[ask("gpu", u32::MAX)]), |_| ())], ..job("q", 0, 0) })
+            .starts_with("never: Devices")
+    );
     rig.occupy("n1", &["gpu-7-mig-1g10gb-19-0"]);
     rig.settle();
     assert_eq!(rig.whereabouts("big"), "Devices { what: gpu, needed: 8, most: 7, node: n1 }");

@@ -29,6 +29,9 @@ use super::{
 };
 use crate::config::{self, Undeclared};
 
+/// Of one set. Kubernetes has no more pods in a cluster.
+pub const MOST_PODS: u32 = 150_000;
+
 /// Still to be priced: what that depends on can change while they wait.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Sets(Result<Box<[Set]>, String>);
@@ -244,6 +247,12 @@ fn owners_labels(workload: &kueue::Workload) -> Vec<(String, String)> {
 
 /// `given` are the labels from its job, and are absent if it is not to be placed.
 fn set(spec: &kueue::PodSet, namespace: &str, given: Option<Vec<&(String, String)>>) -> Result<Set, String> {
+    if spec.count.unsigned_abs() > MOST_PODS {
+        return Err(format!(
+            "spec.podSets[{}].count: {} pods are too many; give at most {MOST_PODS}",
+            spec.name, spec.count
+        ));
+    }
     let field = format!("spec.podSets[{}].template", spec.name);
     let template =
         spec.pod_template().map_err(|error| format!("{field} is not a pod template: {:.200}", error.to_string()))?;

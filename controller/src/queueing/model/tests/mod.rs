@@ -207,3 +207,17 @@ fn a_leader_and_its_worker_have_one_tpu_slice_and_are_numbered_together() {
     let told = |pod| [TPU_ID_ANNOTATION, TPU_HOSTS_ANNOTATION].map(|key| world.told(pod, key));
     assert_eq!([told("leader"), told("worker")], [["0", "ip-b,ip-c"], ["1", "ip-b,ip-c"]]);
 }
+
+#[test]
+fn the_most_pods_that_a_set_may_have_are_cut_down_to_what_fits_and_more_are_refused() {
+    let status = |count| {
+        let set = object::<Value>(set("main", count, GPU, json!({})), &json!({ "minCount": 1 }));
+        World::new(&[("a", json!({}))], json!({}), json!([set])).workload["status"].take()
+    };
+    assert_eq!(status(150_000)["admission"]["podSetAssignments"][0]["count"], 2);
+    let refusal = status(i32::MAX.unsigned_abs())["conditions"][0]["message"].to_string();
+    assert!(
+        refusal.contains("spec.podSets[main].count: 2147483647 pods are too many; give at most 150000"),
+        "{refusal}"
+    );
+}
