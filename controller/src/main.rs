@@ -20,6 +20,7 @@ mod rival;
 mod savings;
 mod selector;
 mod server;
+mod together;
 mod uninstall;
 mod validation;
 mod visibility;
@@ -37,10 +38,18 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 use leader::Election;
+use together::together;
 use tokio::{
+    runtime::{Builder, Handle},
     signal::unix::{SignalKind, signal},
     task::JoinSet,
 };
+
+/// With the C library's, a fifth of the controller's time went to allocation.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const SERVER_THREADS: usize = 4;
 
 /// Queues jobs, admits them in order within quota, and has idle GPUs laid out for the pods that wait. RUST_LOG sets what it logs.
 #[derive(Parser)]
@@ -110,16 +119,21 @@ enum Command {
 }
 
 fn main() -> Result<()> {
-    // CEL is compiled and evaluated wherever a job is read.
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().thread_stack_size(selector::STACK).enable_all().build()?;
+    // Deciding has one thread, since handing each event from one to another costs more than the event. The servers have
+    // others, so that a busy leader still answers the API server. CEL needs a deep stack on all.
+    let deciding = Builder::new_current_thread().enable_all().build()?;
+    let serving = Builder::new_multi_thread()
+        .worker_threads(SERVER_THREADS)
+        .thread_stack_size(selector::STACK)
+        .enable_all()
+        .build()?;
     let main = std::thread::Builder::new()
         .stack_size(selector::STACK)
-        .spawn(move || runtime.block_on(run(Arguments::parse())))?;
+        .spawn(move || deciding.block_on(run(Arguments::parse(), serving.handle())))?;
     main.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-async fn run(arguments: Arguments) -> Result<()> {
+async fn run(arguments: Arguments, serving: &Handle) -> Result<()> {
     if let Some(Command::Crds { converted }) = arguments.command {
         return Ok(std::io::Write::write_all(&mut std::io::stdout(), crds(converted)?.as_bytes())?);
     }
@@ -132,7 +146,8 @@ async fn run(arguments: Arguments) -> Result<()> {
     if !config.unhonoured.is_empty() {
         tracing::warn!("Berth does not act on these settings: {}", config.unhonoured.join(", "));
     }
-    let client = connect(arguments.kubeconfig).await?;
+    let cluster = find_cluster(arguments.kubeconfig).await?;
+    let client = Client::try_from(cluster.clone())?;
     if let Some(Command::LetGo { no_queue }) = arguments.command {
         return uninstall::run(&client, &config.kueues_lease, !no_queue).await;
     }
@@ -146,26 +161,26 @@ async fn run(arguments: Arguments) -> Result<()> {
         let jobs = jobs::Jobs::new(&client, config.clone());
         let listeners = queueing::Listeners { checked: &[provisioned, sent], jobs: jobs.clone() };
         let history = config.own_namespace.as_deref().filter(|_| !arguments.no_dashboard);
-        tokio::join!(
+        together!(
             queueing::run(&client, &config, &desk, Some(listeners)),
             provisioning::run(&client, provisioned),
             fleet::run(&client, &config, &desk, sent),
             OptionFuture::from(history.map(|namespace| dashboard::record(&client, namespace, &desk))),
             jobs.run()
-        );
+        )
+        .await;
     };
     let work = async {
         let queue = OptionFuture::from(has_queue.then(|| rival::unless_active(&client, &config.kueues_lease, queue)));
-        tokio::join!(queue, layouts::run(client.clone()));
+        together!(queue, layouts::run(client.clone())).await;
     };
     let follow = async {
         OptionFuture::from(has_queue.then(|| queueing::run(&client, &config, &desk, None))).await;
         future::pending().await
     };
-    // Tasks of their own, so that a busy leader still answers the API server.
     let mut servers = JoinSet::new();
     if let Some(address) = arguments.metrics_address.filter(|_| has_queue) {
-        servers.spawn(server::serve_metrics(address, desk.clone()));
+        servers.spawn_on(server::serve_metrics(address, desk.clone()), serving);
     }
     let failure =
         |result: Result<Result<()>, _>| result.unwrap_or(Ok(())).err().unwrap_or_else(|| anyhow!("a server stopped"));
@@ -177,6 +192,9 @@ async fn run(arguments: Arguments) -> Result<()> {
             () = stop => Ok(()),
         };
     };
+    let mut election = Election::new(&client, &namespace, identity);
+    // Its own, since a connection runs on the threads that opened it.
+    let client = serving.spawn(async { Client::try_from(cluster) }).await??;
     let lifetime = Duration::from_secs(arguments.certificate_lifetime_seconds.into());
     let certificates = certificate::Keeper::new(&client, &namespace, lifetime, arguments.certificate_secret);
     let (webhook, visibility, health) =
@@ -184,10 +202,10 @@ async fn run(arguments: Arguments) -> Result<()> {
     let dashboard = (!arguments.no_dashboard)
         .then(|| dashboard::Dashboard::new(&client, &namespace, has_queue.then(|| desk.clone())));
     if let Some(dashboard) = &dashboard {
-        servers.spawn(dashboard.clone().run());
+        servers.spawn_on(dashboard.clone().run(), serving);
     }
     let farewell = server::Farewell::default();
-    servers.spawn(server::run(
+    let server = server::run(
         server::Addresses { webhook, visibility, health },
         certificates,
         client.clone(),
@@ -195,8 +213,8 @@ async fn run(arguments: Arguments) -> Result<()> {
         desk.clone(),
         dashboard,
         farewell.clone(),
-    ));
-    let mut election = Election::new(&client, &namespace, identity);
+    );
+    servers.spawn_on(server, serving);
     tokio::select! {
         // What a follower has seen may lack the last leader's last writes, so a new leader reads everything again.
         error = election.lead(follow, work) => return Err(error),
@@ -207,15 +225,12 @@ async fn run(arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
-async fn connect(kubeconfig: Option<PathBuf>) -> Result<Client> {
-    let config = match kubeconfig {
-        Some(path) => {
-            let file = Kubeconfig::read_from(&path).with_context(|| format!("reading {}", path.display()))?;
-            Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?
-        }
-        None => Config::infer().await.context("no cluster to talk to; give --kubeconfig")?,
+async fn find_cluster(kubeconfig: Option<PathBuf>) -> Result<Config> {
+    let Some(path) = kubeconfig else {
+        return Config::infer().await.context("no cluster to talk to; give --kubeconfig");
     };
-    Ok(Client::try_from(config)?)
+    let file = Kubeconfig::read_from(&path).with_context(|| format!("reading {}", path.display()))?;
+    Ok(Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?)
 }
 
 fn crds(converted: bool) -> Result<String> {

@@ -146,13 +146,10 @@ pub struct Factory(BTreeMap<u32, Arc<Hardware>>);
 impl Factory {
     pub fn node(&mut self, machine: &Machine) -> Node {
         let own = [(NODE_NAME, &machine.name), (HOSTNAME, &machine.name), (PRODUCT_LABEL, &machine.model)];
+        let own = own.map(|(key, value)| (key.into(), value.clone()));
         Node {
-            labels: own
-                .map(|(key, value)| (key.into(), value.clone()))
-                .into_iter()
-                .chain(machine.labels.clone())
-                .collect(),
-            allocatable: resources(machine.cpu, machine.memory).into(),
+            labels: Arc::new(own.into_iter().chain(machine.labels.clone()).collect()),
+            allocatable: Arc::new(resources(machine.cpu, machine.memory).into()),
             hardware: self.0.entry(machine.gpus).or_insert_with(|| hardware(machine.gpus).into()).clone(),
             ..Node::default()
         }

@@ -189,7 +189,13 @@ fn plain(name: &str, node: &Node) -> planner::Node {
     // The planner knows for whom a node is held, and the pods that it sends there tolerate that.
     let others = node.spec.iter().flat_map(|it| &it.taints).flatten().filter(|it| it.key != HELD_TAINT);
     let (taints, is_emptied) = (taints(others).into_iter().chain(own).collect(), Marks::of(node).emptied.is_some());
-    planner::Node { labels, taints, allocatable: allocatable(node), is_emptied, ..planner::Node::default() }
+    planner::Node {
+        labels: labels.into(),
+        taints,
+        allocatable: allocatable(node).into(),
+        is_emptied,
+        ..planner::Node::default()
+    }
 }
 
 impl Machine {

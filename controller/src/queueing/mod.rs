@@ -39,6 +39,7 @@ use crate::{
     clock,
     config::Config,
     jobs::Jobs,
+    together::together,
     watch::{as_updates, aside, updates, watch},
     work_queue::WorkQueue,
 };
@@ -145,5 +146,5 @@ pub async fn run(client: &Client, config: &Arc<Config>, desk: &Desk, listeners: 
             }
         }
     };
-    tokio::join!(decide, writer.run());
+    together!(decide, writer.run()).await;
 }

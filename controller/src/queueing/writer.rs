@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use anyhow::{Context, Result};
 use berth_api::{
     events::{Recorder, Severity},
-    kueue::{AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload},
+    kueue::{AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload, WorkloadStatus},
     own::{CapacityReport, GpuProfile, SavingsReport},
     report::{describe, refusal},
 };
@@ -19,8 +19,11 @@ use kube::{
     api::{ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, Preconditions},
     core::Request,
 };
-use serde::de::IgnoredAny;
-use serde_json::{Value, json};
+use serde::{Serialize, de::IgnoredAny};
+use serde_json::{
+    Value, json,
+    value::{RawValue, to_raw_value},
+};
 use tokio::{
     sync::{Mutex, mpsc},
     time::Instant,
@@ -33,6 +36,7 @@ use super::{
 };
 use crate::{
     digest::Marks,
+    together::together,
     work_queue::{AFTER_CONFLICT, Next, WorkQueue},
 };
 
@@ -108,8 +112,8 @@ pub enum Change {
     Object(Value),
     /// A merge patch of its status.
     Status(Value),
-    /// All of its status that is the controller's.
-    Apply(Value),
+    /// All of its status that is the controller's. Thousands may wait, and text is a tenth of a `Value`'s size.
+    Apply(Text),
     Delete,
     /// Of a job of this kind.
     DeleteJob(ApiResource),
@@ -119,6 +123,31 @@ pub enum Change {
     Taints(Marks),
     /// All of an object that only Berth writes. It is made if need be.
     Own(Value),
+}
+
+/// JSON, written out.
+#[derive(Clone, Debug, Serialize)]
+pub struct Text(Box<RawValue>);
+
+impl Text {
+    pub fn of(status: &WorkloadStatus) -> Self {
+        Self(to_raw_value(status).expect("its keys are strings"))
+    }
+}
+
+impl PartialEq for Text {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.get() == other.0.get()
+    }
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Applied {
+    api_version: String,
+    kind: String,
+    metadata: Value,
+    status: Text,
 }
 
 /// An Event.
@@ -157,11 +186,12 @@ impl Writer {
     /// Replaces the object's write that has yet to begin.
     pub fn push(&self, target: Target, write: Option<Write>) {
         let cosmetic = if target.kind == Kind::Workload { &self.reasons } else { &self.reports };
-        for (queue, is_urgent) in [(&self.urgent, true), (cosmetic, false)] {
-            match write.as_ref().filter(|write| write.urgent == is_urgent) {
-                Some(write) => queue.push(target.clone(), write.clone()),
-                None => queue.cancel(&target),
-            }
+        let is_urgent = write.as_ref().is_some_and(|it| it.urgent);
+        let (queue, other) = if is_urgent { (&self.urgent, cosmetic) } else { (cosmetic, &self.urgent) };
+        other.cancel(&target);
+        match write {
+            Some(write) => queue.push(target, write),
+            None => queue.cancel(&target),
         }
     }
 
@@ -187,7 +217,7 @@ impl Writer {
                 recorder.tell(about, severity, &reason, &note).await;
             }
         };
-        tokio::join!(self.urgent.run(16, urgent), self.trickle(&self.reasons), self.trickle(&self.reports), events);
+        together!(self.urgent.run(16, urgent), self.trickle(&self.reasons), self.trickle(&self.reports), events).await;
     }
 
     async fn trickle(&self, queue: &WorkQueue<Target, Write>) {
@@ -224,7 +254,7 @@ impl Writer {
                 &Patch::Merge(json!({ "metadata": metadata, "status": status })),
             ),
             Change::Apply(status) => {
-                let object = json!({ "apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata, "status": status });
+                let object = Applied { api_version: resource.api_version, kind: resource.kind, metadata, status };
                 request.patch_subresource("status", name, &merge.force(), &Patch::Apply(object))
             }
             Change::Delete | Change::DeleteJob(_) => {

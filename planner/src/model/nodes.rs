@@ -12,10 +12,10 @@ pub const NODE_NAME: &str = "metadata.name";
 #[derive(Clone, Debug, Default)]
 pub struct Node {
     /// With [`NODE_NAME`].
-    pub labels: Labels,
+    pub labels: Arc<Labels>,
     /// Those that keep pods away, with one for a cordon and one for not being ready.
     pub taints: Vec<Taint>,
-    pub allocatable: Resources,
+    pub allocatable: Arc<Resources>,
     /// Like machines should have the same `Arc`, for what is worked out of one is kept for all.
     pub hardware: Arc<Hardware>,
     /// The values of [`Attribute::Own`].

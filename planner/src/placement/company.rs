@@ -75,7 +75,7 @@ impl Cluster {
 
 impl<'a> Neighbours<'a> {
     fn labels(&self, node: NodeId) -> Option<&'a Labels> {
-        self.cluster.sites[node].node.as_ref().map(|it| &it.labels)
+        self.cluster.sites[node].node.as_ref().map(|it| &*it.labels)
     }
 
     fn meet(&mut self, labels: &'a Labels, other: &'a Company) {

@@ -48,8 +48,8 @@ static HARDWARE: LazyLock<Arc<Hardware>> = LazyLock::new(|| {
 pub fn machine(name: &str, labels: &[(&str, &str)]) -> Node {
     let own = [(NODE_NAME, name), (HOSTNAME, name)];
     Node {
-        labels: own.iter().chain(labels).map(|it| (it.0.into(), it.1.into())).collect(),
-        allocatable: [("cpu", 64), ("pods", 110)].map(|it| (it.0.into(), Amount::units(it.1))).into(),
+        labels: Arc::new(own.iter().chain(labels).map(|it| (it.0.into(), it.1.into())).collect()),
+        allocatable: Arc::new([("cpu", 64), ("pods", 110)].map(|it| (it.0.into(), Amount::units(it.1))).into()),
         hardware: HARDWARE.clone(),
         ..Node::default()
     }

@@ -19,7 +19,11 @@ use crate::{
     clock,
     digest::Machines,
     patch::difference,
-    queueing::{record::Record, wording, writer::Change},
+    queueing::{
+        record::Record,
+        wording,
+        writer::{Change, Text},
+    },
 };
 
 pub struct Draft<'a> {
@@ -174,7 +178,7 @@ impl<'a> Draft<'a> {
         let turns = |kind| conditions::is_true(&old.conditions, kind) != conditions::is_true(&new.conditions, kind);
         let urgent =
             old.admission != new.admission || [ADMITTED, EVICTED, DEACTIVATION_TARGET, FINISHED].into_iter().any(turns);
-        let change = (old != new).then(|| change(old, new));
+        let change = (old != new).then(|| change(old, self.status));
         Step { change, urgent, is_for_job: false, deadline: self.deadline }
     }
 
@@ -211,7 +215,7 @@ impl<'a> Draft<'a> {
 }
 
 /// What others must be able to remove by server-side apply is written that way. But that cannot remove what they wrote.
-fn change(old: &WorkloadStatus, new: &WorkloadStatus) -> Change {
+fn change(old: &WorkloadStatus, new: WorkloadStatus) -> Change {
     let only_adds = old.admission_checks.len() <= new.admission_checks.len()
         && old.conditions.len() <= new.conditions.len()
         && old.requeue_state == new.requeue_state;
@@ -222,7 +226,7 @@ fn change(old: &WorkloadStatus, new: &WorkloadStatus) -> Change {
         return Change::Status(json!({ "admissionChecks": Some(kept).filter(|it| !it.is_empty()) }));
     }
     if old.admission.is_none() && (new.admission.is_some() || only_adds) {
-        return Change::Apply(json!(WorkloadStatus { reclaimable_pods: Vec::new(), ..new.clone() }));
+        return Change::Apply(Text::of(&WorkloadStatus { reclaimable_pods: Vec::new(), ..new }));
     }
     Change::Status(difference(&json!(old), json!(new)))
 }

@@ -54,7 +54,7 @@ impl Life {
                 None => return step.deadline.map(|it| it.as_secs() - self.seconds),
                 Some(Change::Object(patch)) => json_patch::merge(&mut self.object, &patch),
                 Some(Change::Status(patch)) => json_patch::merge(&mut self.object["status"], &patch),
-                Some(Change::Apply(status)) => self.object["status"] = status,
+                Some(Change::Apply(status)) => self.object["status"] = json!(status),
                 Some(_) => {
                     return (self.object = Value::Null, None).1;
                 }

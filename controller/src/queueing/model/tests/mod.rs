@@ -80,20 +80,20 @@ impl World {
         self.model.pod(key(name), object(pod, patch));
     }
 
+    fn set_status(&mut self, status: &Value) {
+        let version = format!("{}+", self.workload["metadata"]["resourceVersion"].as_str().unwrap());
+        json_patch::merge(&mut self.workload, &json!({ "metadata": { "resourceVersion": version }, "status": status }));
+        self.model.workload(key("w"), object(self.workload.clone(), &json!({})));
+    }
+
     /// Second by second.
     fn wait(&mut self, seconds: u64) {
         for second in (0..=seconds).flat_map(|it| [it; 3]) {
             for (target, write) in self.model.decide(Time::from_secs(self.seconds + second)).writes {
                 match (target.kind, write.map(|it| it.change)) {
                     (Kind::Pod, Some(Change::Steer(step))) => _ = self.moves.insert(target.key.name, step),
-                    (Kind::Workload, Some(Change::Apply(status) | Change::Status(status))) => {
-                        let version = format!("{}+", self.workload["metadata"]["resourceVersion"].as_str().unwrap());
-                        json_patch::merge(
-                            &mut self.workload,
-                            &json!({ "metadata": { "resourceVersion": version }, "status": status }),
-                        );
-                        self.model.workload(key("w"), object(self.workload.clone(), &json!({})));
-                    }
+                    (Kind::Workload, Some(Change::Apply(status))) => self.set_status(&json!(status)),
+                    (Kind::Workload, Some(Change::Status(status))) => self.set_status(&status),
                     _ => {}
                 }
             }
