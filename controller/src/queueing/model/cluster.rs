@@ -84,7 +84,10 @@ impl Model {
             self.flocks.entry(gang.clone()).or_default().set(key.name.clone(), Guest::new(&pod));
             self.gangs_of_pods.insert(key.clone(), gang.clone());
             self.stale.gangs.insert(gang);
-            self.write(Kind::Pod, key, None);
+            match pod.uid().filter(|_| steering::has_lost_claims(&pod)) {
+                Some(uid) => self.steer(key, uid, steering::Move::Pin),
+                None => self.write(Kind::Pod, key, None),
+            }
         }
     }
 

@@ -169,7 +169,7 @@ impl Model {
         self.tell_planner(now);
     }
 
-    fn steer(&mut self, pod: Key, uid: String, step: Move) {
+    pub(super) fn steer(&mut self, pod: Key, uid: String, step: Move) {
         if step == Move::Withdraw {
             let (about, note) =
                 (Target { kind: Kind::Pod, key: pod.clone() }, "Deleted, to be made again where it can run".into());

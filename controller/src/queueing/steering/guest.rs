@@ -38,9 +38,11 @@ pub struct Guest {
     pub volumes: Vec<Key>,
     /// For a pod with TPUs: its host name and subdomain, if it has those.
     pub tpu: Option<Option<(String, String)>>,
+    /// Whether it is bound, and the kubelet will never start it.
+    pub is_stalled: bool,
     /// The seat that a write on its way gives it.
     pub offered: Option<usize>,
-    /// Since when it has been refused by the scheduler, or has had a card that has failed.
+    /// Since when it has been refused by the scheduler, has been stalled, or has had a card that has failed.
     pub troubled: Option<Time>,
 }
 
@@ -73,6 +75,30 @@ fn seat(pod: &Pod) -> Option<(usize, String)> {
 fn is_movable(annotations: &Labels) -> Option<bool> {
     let is_pinned = PINS.iter().any(|(key, value)| annotations.get(*key).is_some_and(|it| it == value));
     if is_pinned { Some(false) } else { digest::is_movable(annotations).unwrap_or(Some(false)) }
+}
+
+fn lacks_claims(pod: &Pod) -> bool {
+    let made = pod.status.iter().flat_map(|it| &it.resource_claim_statuses).flatten().count();
+    let wanted = pod.spec.iter().flat_map(|it| &it.resource_claims).flatten();
+    made < wanted.filter(|it| it.resource_claim_template_name.is_some()).count()
+}
+
+/// Kubernetes 1.34, once it has recorded a pod's claims apart, erases one whenever it records the other. The kubelet can then
+/// neither start the pod nor delete it.
+pub fn has_lost_claims(pod: &Pod) -> bool {
+    let is_bound = pod.spec.iter().flat_map(|it| &it.node_name).any(|it| !it.is_empty());
+    let has_any = pod.status.iter().flat_map(|it| &it.resource_claim_statuses).any(|it| !it.is_empty());
+    is_bound && has_any && lacks_claims(pod)
+}
+
+/// The kubelet gives a pod that is never restarted no new sandbox if it has a container, even one that has not started.
+fn is_stalled(pod: &Pod) -> bool {
+    let Some(status) = pod.status.as_ref().filter(|it| it.phase.as_deref() == Some("Pending")) else { return false };
+    let has_no_sandbox =
+        status.conditions.iter().flatten().any(|it| it.type_ == "PodReadyToStartContainers" && it.status == "False");
+    let mut containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+    let runs_once = pod.spec.iter().any(|it| it.restart_policy.as_deref() == Some("Never"));
+    runs_once && has_no_sandbox && containers.any(|it| it.container_id.is_some())
 }
 
 /// `None` for one that has no node.
@@ -113,10 +139,6 @@ impl Guest {
             .into_iter()
             .flat_map(|it| it.split(','))
             .filter_map(|it| it.parse().ok());
-        // The scheduler says nothing of such a pod.
-        let made = pod.status.iter().flat_map(|it| &it.resource_claim_statuses).flatten().count();
-        let lacks_claims =
-            made < spec.resource_claims.iter().flatten().filter(|it| it.resource_claim_template_name.is_some()).count();
         let state = match spec.scheduling_gates.as_deref().unwrap_or_default() {
             _ if spec.node_name.as_ref().is_some_and(|it| !it.is_empty()) => State::Bound,
             [] => State::Steered {
@@ -124,7 +146,8 @@ impl Guest {
                 rails: rails.collect(),
                 refusal: refusal
                     .map(|it| it.message.clone().unwrap_or_default())
-                    .or(lacks_claims.then(|| "its claims have not been made".into())),
+                    // The scheduler says nothing of such a pod.
+                    .or(lacks_claims(pod).then(|| "its claims have not been made".into())),
             },
             [gate] if gate.name == TOPOLOGY_GATE => State::Gated,
             _ => State::Held,
@@ -143,6 +166,7 @@ impl Guest {
             home: seat(pod).filter(|it| Some(&it.1) == spec.node_name.as_ref()),
             volumes: digest::volume_claims(&pod.namespace()?, spec),
             tpu: pod.annotations().get(TPU_ID_ANNOTATION).map(|_| spec.hostname.clone().zip(spec.subdomain.clone())),
+            is_stalled: state == State::Bound && is_stalled(pod),
             offered: None,
             troubled: None,
             state,

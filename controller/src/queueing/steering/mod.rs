@@ -18,7 +18,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use berth_planner::{Key, Name, Planner, SeatReport, SeatState, Time};
 use guest::State;
-pub use guest::{Guest, gang_of, occupant};
+pub use guest::{Guest, gang_of, has_lost_claims, occupant};
 use mending::Loss;
 pub use moving::MOVE_TIME;
 use seating::Offers;
@@ -33,7 +33,7 @@ const MOVE: Duration = Duration::from_secs(12);
 const UNDO: Duration = Duration::from_secs(26);
 /// Those are counted from its node's last change of layout, for at most this long.
 const LAYOUT_TIME: Duration = Duration::from_secs(60);
-/// A card may be back within this time.
+/// A card may be back, or a stalled pod have started, within this time.
 const FAULT_TIME: Duration = Duration::from_secs(20);
 /// How long a node that has refused a pod is passed over when a seat moves.
 const SHUN_TIME: Duration = Duration::from_hours(1);
@@ -190,18 +190,20 @@ impl Flock {
         let by_pod = BTreeMap::from_iter(seats.iter().filter_map(|it| Some((&it.sitter.as_ref()?.name, it))));
         for (name, guest) in &mut self.guests {
             let seat = by_pod.get(name).copied();
-            let is_troubled =
-                matches!(guest.state, State::Steered { refusal: Some(_), .. }) || seat.is_some_and(|it| it.is_stricken);
+            let is_troubled = guest.is_stalled
+                || matches!(guest.state, State::Steered { refusal: Some(_), .. })
+                || seat.is_some_and(|it| it.is_stricken);
             guest.troubled = guest.troubled.or(Some(now)).filter(|_| is_troubled);
             match (&guest.state, seat, guest.troubled) {
                 (State::Bound, Some(seat), Some(since)) if outcome.has_come(since + FAULT_TIME, now) => {
                     if guest.is_replaceable {
                         outcome.moves.push((name.clone(), Move::Withdraw));
                     } else if seats.len() > 1 {
-                        let message = format!(
-                            "A GPU of its pod {name} has failed on node {}, and nothing would make that pod again",
-                            seat.node
-                        );
+                        let cause = match guest.is_stalled {
+                            true => format!("The kubelet cannot start its pod {name}"),
+                            false => format!("A GPU of its pod {name} has failed"),
+                        };
+                        let message = format!("{cause} on node {}, and nothing would make that pod again", seat.node);
                         outcome.remedy = evict(BY_NODES, message).remedy;
                     }
                 }

@@ -18,7 +18,7 @@ use k8s_openapi::{
 };
 use kube::{
     Api, Client, ResourceExt,
-    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
+    api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions},
 };
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -27,6 +27,8 @@ use crate::{claims::at_least, clock, work_queue::Next};
 
 /// Without it, a Job does not count a pod that is deleted as one that failed.
 const TRACKING_FINALIZER: &str = "batch.kubernetes.io/job-tracking";
+/// On a claim from a template: the pod's name for it.
+const CLAIM_NAME_ANNOTATION: &str = "resource.kubernetes.io/pod-claim-name";
 /// For Kubernetes to make a pod's claims.
 const CLAIM_POLL: Duration = Duration::from_millis(200);
 const CLAIM_TIME: Duration = Duration::from_secs(20);
@@ -44,6 +46,8 @@ pub enum Move {
     Evict,
     /// In place of an eviction that may have been half done.
     Stay,
+    /// Records all its claims in its status. With a second owner, they stay there.
+    Pin,
 }
 
 pub async fn write(client: &Client, key: &Key, uid: &str, step: Move) -> Result<Next> {
@@ -115,8 +119,28 @@ impl Writing<'_> {
                 }
             }
             Move::Stay => self.track().await?,
+            Move::Pin => self.pin().await.context("recording its claims")?,
         }
         Ok(Next::Done)
+    }
+
+    async fn pin(&self) -> kube::Result<()> {
+        let record = |claim: &ResourceClaim| {
+            let is_own = claim.owner_references().iter().any(|it| it.uid == self.uid);
+            let is_used = claim.status.iter().flat_map(|it| &it.reserved_for).flatten().any(|it| it.uid == self.uid);
+            let name = claim.annotations().get(CLAIM_NAME_ANNOTATION).filter(|_| is_own && is_used)?;
+            Some(json!({ "name": name, "resourceClaimName": claim.name_any() }))
+        };
+        let (mut records, mut page) = (Vec::new(), ListParams::default().limit(500));
+        loop {
+            let list = self.claims.list(&page).await?;
+            records.extend(list.iter().filter_map(record));
+            let Some(token) = list.metadata.continue_.filter(|it| !it.is_empty()) else { break };
+            page = page.continue_token(&token);
+        }
+        let (metadata, status) = (json!({ "uid": self.uid }), json!({ "resourceClaimStatuses": records }));
+        let pod = Patch::Apply(json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "status": status }));
+        self.pods.patch_status(self.name, &PatchParams::apply("berth-controller").force(), &pod).await.map(drop)
     }
 
     fn deletion(&self, dry_run: bool) -> DeleteParams {

@@ -156,6 +156,41 @@ fn a_refused_pod_is_moved_and_a_refusal_long_after_starts_anew() {
 }
 
 #[test]
+fn a_pod_that_lost_its_sandbox_before_its_container_started_is_made_again() {
+    for (policy, id, has_sandbox, expected) in [
+        ("Never", Some("containerd://1"), "False", Some(&Move::Withdraw)),
+        ("OnFailure", Some("containerd://1"), "False", None),
+        ("Never", None, "False", None),
+        ("Never", Some("containerd://1"), "True", None),
+    ] {
+        let mut world = World::new(&plain(&["a"]), json!({}), json!([set("main", 1, GPU, json!({}))]));
+        let conditions = json!([{ "type": "PodReadyToStartContainers", "status": has_sandbox }]);
+        let containers = json!([{ "name": "c", "containerID": id }]);
+        let status = json!({ "phase": "Pending", "conditions": conditions, "containerStatuses": containers });
+        let patch = json!({ "spec": { "restartPolicy": policy }, "status": status });
+        world.pod("p", "main", &object(bound("0 a"), &patch).unwrap());
+        world.wait(19);
+        assert_eq!(world.moves.get("p"), None);
+        world.wait(2);
+        assert_eq!(world.moves.get("p"), expected);
+    }
+}
+
+#[test]
+fn a_bound_pod_with_only_some_of_its_claims_on_record_has_all_pinned() {
+    let claims = ["gpus", "nics"].map(|it| json!({ "name": it, "resourceClaimTemplateName": it }));
+    let records = ["gpus", "nics"].map(|it| json!({ "name": it, "resourceClaimName": format!("p-{it}") }));
+    for count in 0..=2 {
+        let mut world = World::new(&plain(&["a"]), json!({}), json!([set("main", 1, GPU, json!({}))]));
+        let made = json!(records[..count]);
+        let patch = json!({ "spec": { "resourceClaims": claims }, "status": { "resourceClaimStatuses": made } });
+        world.pod("p", "main", &object(bound("0 a"), &patch).unwrap());
+        world.wait(60);
+        assert_eq!(world.moves.remove("p"), (count == 1).then_some(Move::Pin));
+    }
+}
+
+#[test]
 fn a_plain_pod_waits_for_its_node_unless_it_is_of_a_group() {
     for (count, eviction) in [(1, ""), (2, "NodeFailures")] {
         let mut world = World::new(&plain(&["a"]), json!({}), json!([set("main", count, GPU, json!({}))]));
