@@ -18,7 +18,7 @@ FROM scratch AS cli
 COPY --from=build-cli /berth/target/release/berth /
 
 FROM source AS build
-RUN cargo build --locked --release -p berth-controller
+RUN cargo build --locked --profile controller -p berth-controller
 RUN cargo build --locked --profile node -p berth-agent
 # The hook runs on the node itself, whose libraries are unknown.
 RUN cargo rustc --locked --profile node -p berth-hook -- -C target-feature=+crt-static
@@ -26,7 +26,7 @@ RUN cargo rustc --locked --profile node -p berth-hook -- -C target-feature=+crt-
 FROM ${BASE}
 LABEL org.opencontainers.image.title=Berth org.opencontainers.image.licenses=Apache-2.0
 COPY LICENSE /usr/share/doc/berth/
-COPY --from=build /berth/target/release/berth-controller \
+COPY --from=build /berth/target/controller/berth-controller \
   /berth/target/node/berth-agent /berth/target/node/berth-mps /berth/target/node/berth-hook /usr/bin/
 # Each can find its libraries here.
 RUN ["berth-controller", "--version"]

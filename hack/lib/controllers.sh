@@ -9,10 +9,10 @@ measure_controller() {
   rm -rf "$folder" && mkdir -p "$folder"
   cluster up --nodes none --no-install >"$folder/cluster.log" 2>&1 || die "see $folder/cluster.log"
   eval "$(cluster env)"
-  "$target/release/berth-controller" crds | kubectl create --filename=- >/dev/null
+  "$target/controller/berth-controller" crds | kubectl create --filename=- >/dev/null
   kubectl wait --for=condition=Established crds --all >/dev/null
   # Kueue's runner looks for its checkout, from the working directory.
-  env --chdir="${runner:-.}" "$target/release/berth-bench" controller "$1" --name "$2" --folder "$folder" ${runner:+--runner "$runner"} -- \
+  env --chdir="${runner:-.}" "$target/controller/berth-bench" controller "$1" --name "$2" --folder "$folder" ${runner:+--runner "$runner"} -- \
     "${@:3}" ${3:+--kubeconfig "$KUBECONFIG"}
   cluster down >/dev/null 2>&1
 }
@@ -37,14 +37,14 @@ compare_controllers() {
   need_root
   if [[ -z ${BERTH_BUILT:-} ]]; then
     "$root/hack/image"
-    cargo_here build --release -p berth-controller -p berth-bench
+    cargo_here build --profile controller -p berth-controller -p berth-bench
   fi
   export BERTH_BUILT=1
   trap 'cluster down' EXIT
   printf '%s\n' "| Load | Controller | Time | CPU | Peak memory | Writes of Workloads |" "|---|---|---|---|---|---|"
   for load in "${loads[@]}"; do
     [[ $load == baseline || $load == failover ]] || measure_controller "$load" Floor
-    measure_controller "$load" Berth "$target/release/berth-controller"
+    measure_controller "$load" Berth "$target/controller/berth-controller"
     if [[ $peer && $load == big ]]; then
       measure_controller "$load" Kueue "$peer" --enableTAS
     elif [[ $peer && $load != failover ]]; then
