@@ -66,11 +66,11 @@ fn between_prepare_and_the_sandbox_the_agent_may_restart_pause_or_die() {
     let stage = Stage::new();
     let before = adorn(&stage);
     supervise(&stage);
-    // The runtime calls the CNI after the prepare, and before NRI.
+    // The runtime calls the CNI after the prepare, and before NRI. It may also call it late, for a pod that has gone.
     stage.meddle(
         NODE_1,
         r#"cd /var/lib/cni/bin; mv ptp real
-           printf '#!/bin/sh\nwhile [ -e /run/hold ]; do touch /run/held; sleep 0.1; done\nexec /var/lib/cni/bin/real\n' >ptp; chmod +x ptp"#,
+           printf '#!/bin/sh\nwhile [ $CNI_COMMAND = ADD -a -e /run/hold ]; do touch /run/held; sleep 0.1; done\nexec /var/lib/cni/bin/real\n' >ptp; chmod +x ptp"#,
         "cd /var/lib/cni/bin; mv real ptp",
     );
     for mishap in ["restart", "pause", "death"] {
