@@ -173,14 +173,25 @@ impl Agent {
         self.tell(reference("v1", "Node", &name, &uid), severity, reason, message).await;
     }
 
+    /// For one who has the books, for which all else waits.
+    pub async fn warn_without_waiting(&self, reason: &'static str, message: String) {
+        let (Node { name, uid, .. }, recorder) = (self.node().await, self.recorder.clone());
+        let about = reference("v1", "Node", &name, &uid);
+        tokio::spawn(async move { tell(&recorder, about, Severity::Warning, reason, &message).await });
+    }
+
     pub async fn tell(&self, about: ObjectReference, severity: Severity, reason: &str, message: &str) {
-        match severity {
-            Severity::Normal => tracing::info!(reason, "{message}"),
-            Severity::Warning => tracing::warn!(reason, "{message}"),
-        }
-        if let Err(error) = patiently(self.recorder.record(about, severity, reason, message)).await {
-            tracing::debug!(%error, reason, "the Event was not recorded");
-        }
+        tell(&self.recorder, about, severity, reason, message).await;
+    }
+}
+
+async fn tell(recorder: &Recorder, about: ObjectReference, severity: Severity, reason: &str, message: &str) {
+    match severity {
+        Severity::Normal => tracing::info!(reason, "{message}"),
+        Severity::Warning => tracing::warn!(reason, "{message}"),
+    }
+    if let Err(error) = patiently(recorder.record(about, severity, reason, message)).await {
+        tracing::debug!(%error, reason, "the Event was not recorded");
     }
 }
 

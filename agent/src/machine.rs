@@ -24,8 +24,11 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
     // First, because nothing is published before the machine has been scanned.
     runtime::check_cdi(&agent).await;
     agent.node().await;
-    let of_node =
-        |view: &View| view.node.as_ref().map(|node| (agent.config.network.pool(node), node.addresses.clone()));
+    let of_node = |view: &View| {
+        view.node
+            .as_ref()
+            .map(|node| (agent.config.network.pool(node), node.addresses.clone(), nics::are_served(&agent, view)))
+    };
     let mut pause = SECOND_LOOK;
     loop {
         let before = of_node(&agent.view());
@@ -56,7 +59,8 @@ pub async fn scan(agent: &Agent, books: &mut Books) -> Result<()> {
         let nic::Survey { mut free, candidates, linkless } =
             nic::survey(sysfs, &functions, &node.addresses, &agent.arguments.netns_dir)?;
         runtime::nics::notice_losses(agent, books, &linkless)?;
-        free.retain(|nic| pool.offers(nic));
+        let are_served = nics::are_served(agent, &agent.view()) == Some(true);
+        free.retain(|nic| are_served && pool.offers(nic));
         // One that is held is as its claim has it.
         let own = Vec::from_iter(free.iter().filter(|nic| books.records().require_free(nic).is_ok()));
         let up = own.iter().filter(|nic| nic.link.as_ref().is_some_and(|link| link.settings.up));

@@ -170,7 +170,7 @@ fn samples_of(accelerator: &Accelerator<'_>, load: &Load, holders: &[Holder]) ->
     }
     for holder in holders.iter().filter(|_| accelerator.gpu().is_some()) {
         let labels = labels(holder.part, Some(holder));
-        add("holder_memory_used_bytes", labels.clone(), large(Some(holder.used)));
+        add("holder_memory_used_bytes", labels.clone(), large(holder.used));
         add("holder_share_bytes", labels.clone(), large(holder.share));
         add("holder_share_exceeded_bytes", labels, large(holder.share.map(|_| holder.excess(holders))));
     }

@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use berth_api::names::{GKE_TPU_TOPOLOGY_LABEL, TPU_CHIPS_LABEL, TPU_TOPOLOGY_LABEL};
+
 use crate::{publish::labels::Labels, view::View};
 
 const ACCELERATOR: &str = "tpu.google.com/accelerator";
-const CHIP_COUNT: &str = "tpu.google.com/chip-count";
-const TOPOLOGY: &str = "tpu.google.com/topology";
-/// GKE's, which an operator elsewhere sets on the nodes of a slice that spans machines.
-const SLICE_TOPOLOGY: &str = "cloud.google.com/gke-tpu-topology";
 /// A side of a slice that is this long closes into a ring.
 const FULL_SIDE: usize = 16;
 
@@ -35,19 +33,20 @@ fn chips(view: &View) -> Option<(&'static str, usize)> {
 fn slice(view: &View, chips: usize) -> Option<Grid> {
     let [across, down] = grid(chips)?;
     let labelled = || {
-        let (x, y) = view.label(SLICE_TOPOLOGY)?.split_once('x')?;
+        let (x, y) = view.label(GKE_TPU_TOPOLOGY_LABEL)?.split_once('x')?;
         let (x, y) = (usize::from(x.parse::<u8>().ok()?), usize::from(y.parse::<u8>().ok()?));
         (x >= across && y >= down && x % across == 0 && y % down == 0).then_some([x, y])
     };
     labelled().or(Some([across, down]))
 }
 
+/// With no chip that Berth knows, they may be another driver's.
 pub fn labels(view: &View) -> Labels {
-    let chips = chips(view);
+    let Some((generation, count)) = chips(view) else { return Labels::new() };
     let labels = [
-        (ACCELERATOR, chips.map(|(generation, _)| format!("tpu-{generation}-slice"))),
-        (CHIP_COUNT, chips.map(|(_, count)| count.to_string())),
-        (TOPOLOGY, chips.and_then(|(_, count)| slice(view, count)).map(|[x, y]| format!("{x}x{y}"))),
+        (ACCELERATOR, Some(format!("tpu-{generation}-slice"))),
+        (TPU_CHIPS_LABEL, Some(count.to_string())),
+        (TPU_TOPOLOGY_LABEL, slice(view, count).map(|[x, y]| format!("{x}x{y}"))),
     ];
     labels.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
 }
@@ -55,7 +54,7 @@ pub fn labels(view: &View) -> Labels {
 /// The accelerator's type and the topology, for its devices' attributes.
 pub fn type_and_topology(view: &View) -> [Option<String>; 2] {
     let mut labels = labels(view);
-    [ACCELERATOR, TOPOLOGY].map(|key| labels.remove(key).flatten())
+    [ACCELERATOR, TPU_TOPOLOGY_LABEL].map(|key| labels.remove(key).flatten())
 }
 
 /// For a container with `given` chips. Fewer than all the machine's are a slice by themselves.
@@ -93,10 +92,15 @@ mod tests {
         let mut view = View { gpus: Default::default(), ..testing::view() };
         let chip = |index| Tpu { address: "0000:00:04.0".parse().unwrap(), index, generation: "v6e", nodes: None };
         view.machine.as_mut().unwrap().tpus = (0..4).map(chip).collect();
-        view.node.as_mut().unwrap().labels.insert(SLICE_TOPOLOGY.into(), topology.into());
+        view.node.as_mut().unwrap().labels.insert(GKE_TPU_TOPOLOGY_LABEL.into(), topology.into());
         let mut env = of(&view, given);
         let names = ["ACCELERATOR_TYPE", "CHIPS_PER_HOST_BOUNDS", "HOST_BOUNDS", "TOPOLOGY_WRAP", "WORKER_ID"];
         names.map(|name| env.remove(&format!("TPU_{name}")).unwrap_or_default())
+    }
+
+    #[test]
+    fn a_node_with_no_known_chip_keeps_whatever_labels_it_has() {
+        assert_eq!(labels(&View { gpus: Default::default(), ..testing::view() }), Labels::new());
     }
 
     #[test]

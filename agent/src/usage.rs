@@ -40,7 +40,8 @@ pub struct Holder {
     pub part: Part,
     /// In bytes, like `used`: all the claim's shares of the card.
     pub share: Option<u64>,
-    pub used: u64,
+    /// Absent if the card did not say.
+    pub used: Option<u64>,
 }
 
 #[derive(Default)]
@@ -81,8 +82,10 @@ pub async fn holders(agent: &Agent, accelerator: &Accelerator<'_>, listed: &[Lis
     if holders.is_empty() || accelerator.gpu().is_none() {
         return holders;
     }
-    let processes = agent.cards.run(&accelerator.id, PATIENCE, |card| Ok(card.processes()?)).await;
-    for Process { pid, memory, instance } in processes.unwrap_or_default() {
+    let Ok(processes) = agent.cards.run(&accelerator.id, PATIENCE, |card| Ok(card.processes()?)).await else {
+        return holders.into_iter().map(|it| Holder { used: None, ..it }).collect();
+    };
+    for Process { pid, memory, instance } in processes {
         let has_it = |holder: &Holder| {
             holder.part.partition().is_none_or(|it| accelerator.instance(it).map(|it| it.id) == instance)
         };
@@ -90,7 +93,7 @@ pub async fn holders(agent: &Agent, accelerator: &Accelerator<'_>, listed: &[Lis
         let is_sole = matches!(&candidates[..], [only] if only.share.is_none());
         let pod = if is_sole { None } else { agent.containers.pod_of(agent, pid).await.map(|(name, _)| name) };
         if let Some(holder) = candidates.into_iter().find(|holder| is_sole || Some(&holder.pod) == pod.as_ref()) {
-            holder.used = holder.used.saturating_add(memory);
+            holder.used = holder.used.map(|it| it.saturating_add(memory));
         }
     }
     holders
@@ -113,7 +116,7 @@ fn listed_holders(accelerator: &Accelerator<'_>, listed: &[Listed]) -> Vec<Holde
                 .find(|it| it.pod == name && it.claim == claim && (it.part == part || part.is_share()))
             {
                 Some(same) => same.share = same.share.zip(share).map(|(one, other)| one + other),
-                None => holders.push(Holder { pod: name.clone(), claim, part, share, used: 0 }),
+                None => holders.push(Holder { pod: name.clone(), claim, part, share, used: Some(0) }),
             }
         }
     }
@@ -128,8 +131,8 @@ impl Holder {
         let claims = BTreeMap::from_iter(
             all.iter().filter(|it| it.pod == self.pod).map(|it| (&it.claim, it.share.unwrap_or(0))),
         );
-        let used: u64 = all.iter().filter(|it| claims.contains_key(&it.claim)).map(|it| it.used).sum();
-        if self.used == 0 { 0 } else { used.saturating_sub(claims.values().sum()) }
+        let used: u64 = all.iter().filter(|it| claims.contains_key(&it.claim)).filter_map(|it| it.used).sum();
+        if self.used > Some(0) { used.saturating_sub(claims.values().sum()) } else { 0 }
     }
 }
 
@@ -185,7 +188,7 @@ mod tests {
             claim: Some(claim.into()),
             part: Part::Pool { slots: 4 },
             share: Some(10),
-            used,
+            used: Some(used),
         };
         let all =
             [("a", "x", 6), ("b", "x", 7), ("idle", "x", 0), ("c", "y", 15), ("c", "z", 0), ("d", "w", 10)].map(holder);

@@ -7,6 +7,7 @@ pub mod gpu_config;
 pub mod inventory;
 pub mod kubeconfig;
 pub mod kueue;
+pub mod listing;
 pub mod logging;
 pub mod metrics;
 pub mod names;

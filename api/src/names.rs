@@ -88,6 +88,13 @@ pub const LEASE_ANNOTATION: &str = "berth.dev/lease-until";
 pub const DASHBOARD_GROUP: &str = "dashboard.berth.dev";
 pub const DASHBOARD_VERSION: &str = "v1alpha1";
 
+/// Of a node with TPUs: how many it has, and the grid of their slice. GKE's is set by hand elsewhere, for a slice that spans machines.
+pub const TPU_CHIPS_LABEL: &str = "tpu.google.com/chip-count";
+pub const TPU_TOPOLOGY_LABEL: &str = "tpu.google.com/topology";
+pub const GKE_TPU_TOPOLOGY_LABEL: &str = "cloud.google.com/gke-tpu-topology";
+/// The ConfigMap that shows that Cluster Autoscaler runs.
+pub const AUTOSCALER_STATUS: &str = "cluster-autoscaler-status";
+
 pub const MAX_POD_SETS: usize = 18;
 pub const MAX_LABEL_VALUE: usize = 63;
 pub const MAX_OBJECT_NAME: usize = 253;
@@ -105,6 +112,19 @@ pub fn shorten(name: &str, limit: usize) -> String {
     let hash = short_hash(name, 8);
     let head = &name[..name.floor_char_boundary(limit.saturating_sub(hash.len() + 1))];
     format!("{}-{hash}", trim_to_alphanumeric(head))
+}
+
+/// For a name that the API server has yet to check, and that goes into a request's path.
+pub fn for_path(name: &str) -> Option<&str> {
+    let is_plain = name.chars().all(|it| it.is_ascii_alphanumeric() || "-.".contains(it));
+    (is_plain && name.starts_with(|it| it != '.')).then_some(name)
+}
+
+/// An error says what to write.
+pub fn check_dns_label(name: &str) -> Result<(), &'static str> {
+    let is_plain = name.bytes().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit() || it == b'-');
+    let is_valid = is_plain && (1..=MAX_LABEL_VALUE).contains(&name.len()) && name.trim_matches('-') == name;
+    is_valid.then_some(()).ok_or("write up to 63 lower-case letters, digits and hyphens")
 }
 
 /// Makes any text a label value, the way NVIDIA's feature discovery spells product names.
@@ -133,6 +153,12 @@ mod tests {
     fn long_names_that_differ_at_the_end_stay_different() {
         let long = "n".repeat(100);
         assert_ne!(label_value(&format!("{long}1")), label_value(&format!("{long}2")));
+    }
+
+    #[test]
+    fn a_name_that_could_lead_elsewhere_goes_into_no_path() {
+        assert_eq!(for_path("train-1.5"), Some("train-1.5"));
+        assert_eq!(["", "..", "a/b", "a?watch=1", "a%2Fb", "a b"].map(for_path), [None; 6]);
     }
 
     proptest! {

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::report::decode;
 
-pub const LINK_SCOPE: u8 = 253;
+const LINK_SCOPE: u8 = 253;
 /// The kernel's own, and those that every pod has.
 const RESERVED_NAMES: [&str; 6] = [".", "..", "all", "default", "lo", "eth0"];
 

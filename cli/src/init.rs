@@ -13,6 +13,7 @@ use berth_api::{
 };
 use berth_layout::is_accelerator;
 use berth_overview::{Amount, Kind, Machine, Objects, named};
+use berth_planner::MODEL_LABELS;
 use clap::{Args, ValueEnum};
 use serde_json::{Value, json};
 
@@ -20,8 +21,7 @@ use crate::{cluster::Cluster, page::tame, words};
 
 /// Of the ClusterQueue or the cohort, and of each LocalQueue. One called `default` would take in every job of its namespace.
 const MAIN: &str = "main";
-/// The first of each list that a node has tells its model, and whether it is a spot node.
-const MODEL_LABELS: [&str; 2] = ["nvidia.com/gpu.product", "cloud.google.com/gke-tpu-accelerator"];
+/// The first that a node has tells whether it is a spot node.
 const SPOT_LABELS: [&str; 3] =
     ["cloud.google.com/gke-provisioning", "karpenter.sh/capacity-type", "eks.amazonaws.com/capacityType"];
 /// Kubernetes, autoscalers and Berth set these for a while.

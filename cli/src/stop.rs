@@ -78,7 +78,8 @@ async fn set(cluster: &Cluster, Targets { targets, dry_run }: &Targets, policy: 
             kube::Result::<()>::Ok(())
         };
         written.await.with_context(|| found.target().to_string())?;
-        writeln!(stdout(), "{} {words}{}", found.target(), if *dry_run { " (dry run)" } else { "" })?;
+        // The rest are done even if nobody reads on.
+        _ = writeln!(stdout(), "{} {words}{}", found.target(), if *dry_run { " (dry run)" } else { "" });
     }
     Ok(())
 }

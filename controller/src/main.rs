@@ -12,6 +12,7 @@ mod jobs;
 mod kinds;
 mod layouts;
 mod leader;
+mod naps;
 mod patch;
 mod pods;
 mod provisioning;
@@ -121,7 +122,7 @@ enum Command {
 fn main() -> Result<()> {
     // Deciding has one thread, since handing each event from one to another costs more than the event. The servers have
     // others, so that a busy leader still answers the API server. CEL needs a deep stack on all.
-    let deciding = Builder::new_current_thread().enable_all().build()?;
+    let deciding = Builder::new_current_thread().on_thread_park(naps::before_waiting()).enable_all().build()?;
     let serving = Builder::new_multi_thread()
         .worker_threads(SERVER_THREADS)
         .thread_stack_size(selector::STACK)
@@ -159,7 +160,7 @@ async fn run(arguments: Arguments, serving: &Handle) -> Result<()> {
     let queue = async || {
         let [provisioned, sent] = &[(); 2].map(|()| work_queue::WorkQueue::new(Duration::ZERO));
         let jobs = jobs::Jobs::new(&client, config.clone());
-        let listeners = queueing::Listeners { checked: &[provisioned, sent], jobs: jobs.clone() };
+        let listeners = queueing::Listeners { checked: provisioned, sent, jobs: jobs.clone() };
         let history = config.own_namespace.as_deref().filter(|_| !arguments.no_dashboard);
         together!(
             queueing::run(&client, &config, &desk, Some(listeners)),

@@ -3,7 +3,7 @@
 //! Only a container that names a claim waits for its NICs, and gets their device files. So all of them are made to.
 
 use axum::{Json, extract::State};
-use berth_api::names::NIC_DRIVER;
+use berth_api::names::{NIC_DRIVER, for_path};
 use k8s_openapi::api::{
     core::v1::{Pod, PodResourceClaim, PodSpec},
     resource::v1::{DeviceClass, DeviceRequest, ResourceClaim, ResourceClaimTemplate},
@@ -53,25 +53,20 @@ fn is_named(spec: &PodSpec, claim: &PodResourceClaim, request: Option<&str>) -> 
 pub async fn requests(client: &Client, namespace: &str, claim: &PodResourceClaim) -> Option<Vec<DeviceRequest>> {
     let spec = match (&claim.resource_claim_name, &claim.resource_claim_template_name) {
         (Some(name), _) => {
-            Api::<ResourceClaim>::namespaced(client.clone(), namespace).get(plain(name)?).await.ok()?.spec
+            Api::<ResourceClaim>::namespaced(client.clone(), namespace).get(for_path(name)?).await.ok()?.spec
         }
         (_, name) => {
             let templates = Api::<ResourceClaimTemplate>::namespaced(client.clone(), namespace);
-            templates.get(plain(name.as_ref()?)?).await.ok()?.spec?.spec
+            templates.get(for_path(name.as_ref()?)?).await.ok()?.spec?.spec
         }
     };
     spec?.devices?.requests
 }
 
-/// The API server has yet to check the pod, and a name goes into a path.
-fn plain(name: &str) -> Option<&str> {
-    let is_plain = name.chars().all(|it| it.is_ascii_alphanumeric() || "-.".contains(it));
-    (is_plain && !name.starts_with('.')).then_some(name)
-}
-
 async fn is_for_nics(client: &Client, request: &DeviceRequest) -> bool {
     let alternatives = request.first_available.iter().flatten().map(|it| &it.device_class_name);
     for name in request.exactly.iter().map(|it| &it.device_class_name).chain(alternatives) {
+        let Some(name) = for_path(name) else { return false };
         let class = Api::<DeviceClass>::all(client.clone()).get(name).await.unwrap_or_default();
         let mut expressions =
             class.spec.and_then(|spec| spec.selectors).into_iter().flatten().filter_map(|it| Some(it.cel?.expression));
@@ -119,6 +114,6 @@ mod tests {
             values,
             [json!({ "claims": [{ "name": "gpus" }, nics], "limits": { "cpu": "1" } }), json!({ "claims": [nics] })]
         );
-        assert!(patch(&spec, &[]).is_empty() && plain("../secrets/a").is_none() && plain("..").is_none());
+        assert!(patch(&spec, &[]).is_empty() && for_path("../secrets/a").is_none() && for_path("..").is_none());
     }
 }

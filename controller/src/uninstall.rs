@@ -5,10 +5,11 @@ use std::{collections::BTreeSet, pin::pin};
 use anyhow::Result;
 use berth_api::{
     kueue::{AdmissionCheck, ClusterQueue, ResourceFlavor, Topology, Workload},
+    listing,
     names::{EMPTIED_TAINT, GPU_DRIVER, HELD_TAINT, IN_USE_FINALIZER, NIC_DRIVER, TOPOLOGY_GATE, TPU_DRIVER},
     report::refusal,
 };
-use futures::{Stream, TryStreamExt, stream};
+use futures::{Stream, TryStreamExt};
 use k8s_openapi::api::{
     core::v1::{Namespace, Node, Pod},
     rbac::v1::ClusterRole,
@@ -25,8 +26,6 @@ use crate::{
     kinds::ELASTIC,
     rival,
 };
-
-const PAGE: u32 = 250;
 
 pub async fn run(client: &Client, kueues_lease: &str, had_queue: bool) -> Result<()> {
     delete_revived_roles(client).await?;
@@ -153,14 +152,6 @@ async fn edit(client: &Client, resource: ApiResource, change: fn(&DynamicObject)
     Ok(())
 }
 
-/// In all namespaces, a page at a time.
 fn all(client: &Client, resource: ApiResource) -> impl Stream<Item = kube::Result<DynamicObject>> {
-    let api = Api::<DynamicObject>::all_with(client.clone(), &resource);
-    let pages = stream::try_unfold((api, Some(ListParams::default().limit(PAGE))), async |(api, page)| {
-        let Some(page) = page else { return Ok::<_, kube::Error>(None) };
-        let list = api.list(&page).await?;
-        let next = list.metadata.continue_.filter(|it| !it.is_empty()).map(|it| page.continue_token(&it));
-        Ok(Some((stream::iter(list.items.into_iter().map(Ok)), (api, next))))
-    });
-    pages.try_flatten()
+    listing::all(Api::all_with(client.clone(), &resource))
 }

@@ -18,6 +18,8 @@ use tokio::{
 const TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(20);
+/// A delay can come from any field of an object, and the clock cannot count that far.
+const LONGEST_WAIT: Duration = Duration::from_hours(24);
 
 /// A newer version is nearly always on its way through the watch, and replaces the work. But nothing promises that.
 pub const AFTER_CONFLICT: Duration = Duration::from_secs(2);
@@ -96,7 +98,7 @@ impl<K: Ord + Clone + Display, V: Clone> WorkQueue<K, V> {
     fn finish(&self, key: K, item: Item<V>, result: Result<Next>) {
         let again = match result {
             Ok(Next::Done) => None,
-            Ok(Next::After(delay)) => Some((delay, 0)),
+            Ok(Next::After(delay)) => Some((delay.min(LONGEST_WAIT), 0)),
             Err(error) => {
                 tracing::warn!(%key, error = describe(&*error), "will try again");
                 Some(((FIRST_RETRY * (1 << item.failures.min(16))).min(LAST_RETRY), item.failures + 1))
@@ -185,6 +187,18 @@ mod tests {
         _ = timeout(FIRST_RETRY, queue.run(1, |_, _| std::future::pending())).await;
         queue.push('a', 2);
         assert_eq!(starts(&queue, 1, async {}).await, [(0, 'a', 2)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn work_that_asks_for_an_endless_wait_is_looked_at_daily() {
+        let (queue, count) = (WorkQueue::new(Duration::ZERO), RefCell::new(0));
+        queue.push('a', ());
+        let work = async |_, ()| {
+            *count.borrow_mut() += 1;
+            Ok(Next::After(Duration::MAX))
+        };
+        _ = timeout(Duration::from_hours(50), queue.run(1, work)).await;
+        assert_eq!(count.into_inner(), 3);
     }
 
     #[tokio::test(start_paused = true)]

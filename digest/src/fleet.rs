@@ -42,15 +42,28 @@ pub fn names(all: &Labels, key: &str) -> Vec<String> {
     names.filter(|it| !it.is_empty()).map(Into::into).collect()
 }
 
-/// Of a flavor, or of a worker that tells of none. It has no nodes.
-pub fn tariff(all: &Labels) -> Result<Pool, String> {
-    let price = annotated(all, PRICE_ANNOTATION, |text| {
+/// Of a flavor, or of a worker that tells of none. It has no nodes. An annotation that cannot be read counts as absent.
+pub fn tariff(all: &Labels) -> Pool {
+    Pool {
+        price: price(all).unwrap_or_default(),
+        is_preemptible: is_preemptible(all) == Ok(Some(true)),
+        ..Pool::default()
+    }
+}
+
+pub fn check_tariff(all: &Labels) -> Result<(), String> {
+    price(all).and(is_preemptible(all)).map(drop)
+}
+
+fn price(all: &Labels) -> Result<Option<f64>, String> {
+    annotated(all, PRICE_ANNOTATION, |text| {
         let price = text.parse().ok().filter(|it| (0.0..1e12).contains(it));
         price.ok_or("write what one accelerator costs for an hour, as a plain number like 2.50".into())
-    });
-    let is_preemptible =
-        annotated(all, PREEMPTIBLE_ANNOTATION, |it| it.parse().map_err(|_| "write true or false".into()));
-    Ok(Pool { price: price?, is_preemptible: is_preemptible?.unwrap_or(false), ..Pool::default() })
+    })
+}
+
+fn is_preemptible(all: &Labels) -> Result<Option<bool>, String> {
+    annotated(all, PREEMPTIBLE_ANNOTATION, |it| it.parse().map_err(|_| "write true or false".into()))
 }
 
 #[cfg(test)]
@@ -61,12 +74,14 @@ mod tests {
     fn a_wish_or_a_price_that_cannot_be_read_is_named() {
         let one = |key: &str, text: &str| Labels::from([(key.into(), text.into())]);
         assert_eq!(wishes(&one(PREFER_ANNOTATION, " a, b;")).unwrap().preferred, ["a", "b"]);
-        assert_eq!(tariff(&one(PRICE_ANNOTATION, "2.5")).unwrap().price, Some(2.5));
+        assert_eq!(tariff(&one(PRICE_ANNOTATION, "2.5")).price, Some(2.5));
         for (key, text) in [(SPOT_ANNOTATION, "true"), (FAILOVER_ANNOTATION, "1s"), (MOST_LOSSES_ANNOTATION, "-1")] {
             assert!(wishes(&one(key, text)).unwrap_err().starts_with(&format!("the annotation {key}: write")));
         }
         for text in ["$2", "2,5", "NaN", "-1"] {
-            assert!(tariff(&one(PRICE_ANNOTATION, text)).unwrap_err().ends_with("like 2.50"));
+            let all = one(PRICE_ANNOTATION, text).into_iter().chain(one(PREEMPTIBLE_ANNOTATION, "true")).collect();
+            assert!(check_tariff(&all).unwrap_err().ends_with("like 2.50"));
+            assert_eq!((tariff(&all).price, tariff(&all).is_preemptible), (None, true));
         }
     }
 }

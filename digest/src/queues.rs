@@ -76,12 +76,21 @@ fn is_elastic(all: &Labels) -> Result<Option<bool>, String> {
     })
 }
 
-/// How long its new nodes are waited for, if it says. An error is of any of its annotations.
-pub fn patience(flavor: &kueue::ResourceFlavor) -> Result<Option<Duration>, String> {
-    is_elastic(flavor.annotations()).and(is_elastic(flavor.labels()))?;
-    crate::fleet::tariff(flavor.annotations())?;
-    packing(flavor.annotations()).and(headroom(flavor.annotations()))?;
-    annotated(flavor.annotations(), PATIENCE_ANNOTATION, |text| Span::try_from(text.to_owned()).map(|it| it.0))
+/// How long its new nodes are waited for, if it says.
+pub fn patience(flavor: &kueue::ResourceFlavor) -> Option<Duration> {
+    wait_for_nodes(flavor.annotations()).ok()?
+}
+
+fn wait_for_nodes(all: &Labels) -> Result<Option<Duration>, String> {
+    annotated(all, PATIENCE_ANNOTATION, |text| Span::try_from(text.to_owned()).map(|it| it.0))
+}
+
+/// Of all its annotations.
+pub fn check_flavor(flavor: &kueue::ResourceFlavor) -> Result<(), String> {
+    let all = flavor.annotations();
+    is_elastic(all).and(is_elastic(flavor.labels()))?;
+    crate::fleet::check_tariff(all)?;
+    packing(all).and(headroom(all)).and(wait_for_nodes(all)).map(drop)
 }
 
 /// With why it cannot be used, if so. It is then stopped.
@@ -303,7 +312,7 @@ mod tests {
             (HEADROOM_ANNOTATION, "gpu=1", "\"gpu\" is no resource"),
             (HEADROOM_ANNOTATION, "cpu=-1", "\"-1\" is negative"),
         ] {
-            assert!(patience(&with(key, text)).unwrap_err().contains(words), "{text}");
+            assert!(check_flavor(&with(key, text)).unwrap_err().contains(words), "{text}");
         }
     }
 

@@ -12,6 +12,10 @@ use std::{
 use berth_planner::*;
 use machines::{RACK, ask, machine, plain, pods};
 
+/// The controller's.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const QUEUES_IN_COHORT: usize = 100;
 const NODES_PER_QUEUE: usize = 5;
 const WAITING_PER_QUEUE: usize = 50;
@@ -114,7 +118,7 @@ impl World {
         self.now += BETWEEN_DECISIONS;
         let (now, start) = (self.now, Instant::now());
         events.into_iter().for_each(|event| self.planner.apply(event));
-        let (decisions, time) = (self.planner.decide(now), start.elapsed());
+        let (decisions, _, time) = (self.planner.decide(now), self.planner.take_changes(), start.elapsed());
         self.now += time;
         for (key, decision) in decisions {
             let Some(&(_, size)) = self.jobs.get(&key) else { continue };

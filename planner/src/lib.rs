@@ -26,6 +26,7 @@ mod pool;
 mod quota;
 mod report;
 mod search;
+mod shelf;
 mod terrain;
 
 pub use amount::Amount;
@@ -38,4 +39,5 @@ pub use placement::{Fill, Lack, RAIL, SeatReport, SeatState, Shortage};
 pub use planner::Planner;
 pub use quota::Name;
 pub use report::*;
+pub use shelf::Shelf;
 pub use terrain::{HOSTNAME, USUAL_TOPOLOGY};

@@ -6,12 +6,18 @@ use std::{
     sync::Arc,
 };
 
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
+
 use crate::{
     Amount, ClusterQueue, Key, LocalQueue, PastUsage, Time, Trouble,
     backlog::{Backlog, Rank},
     budget::Meter,
     quota::{Load, Name, NodeId, Slots},
 };
+
+/// While the forest is up to date they are in the order of their names, and each is at the index of its node.
+pub(crate) type Pools = IndexMap<Name, Pool, RandomState>;
 
 /// A ClusterQueue's name. It outlives the object, so that deleting a queue and making it again frees no quota.
 #[derive(Default)]
@@ -27,17 +33,21 @@ pub(crate) struct Pool {
     /// What the head of a strict queue waits for, and keeps others from.
     pub wanted: Option<Load>,
     pub account: Account,
+    /// Whether it is among the changes that have yet to be taken.
+    pub has_changed: bool,
 }
 
 /// A LocalQueue's name, whether or not the object exists.
 #[derive(Default)]
 pub(crate) struct Local {
     pub spec: Option<LocalQueue>,
-    pub waiting: BTreeSet<Arc<Key>>,
+    /// By their arrival.
+    pub waiting: BTreeMap<u64, Arc<Key>>,
     pub account: Account,
     /// A moving average of its usage, in units of each resource.
     pub past_usage: BTreeMap<String, f64>,
     pub sampled: Option<Time>,
+    pub has_changed: bool,
 }
 
 /// What a queue's workloads hold.
@@ -88,9 +98,8 @@ impl Tenant {
 impl Account {
     /// `sign` is 1 to add a workload, and -1 to take it away.
     pub fn count(&mut self, load: &Load, admitted: bool, sign: i8) {
-        let mut books = vec![(&mut self.reserving, &mut self.reserved)];
-        books.extend(admitted.then_some((&mut self.admitted, &mut self.used)));
-        for (count, sum) in books {
+        let used = admitted.then_some((&mut self.admitted, &mut self.used));
+        for (count, sum) in [(&mut self.reserving, &mut self.reserved)].into_iter().chain(used) {
             *count = count.wrapping_add_signed(sign.into());
             load.iter().for_each(|&(slot, amount)| sum.add(slot, amount * i128::from(sign)));
         }
@@ -103,6 +112,14 @@ impl Account {
 }
 
 impl Local {
+    pub fn count_waiting(&mut self, rank: &Rank, sign: i8) {
+        if sign > 0 {
+            self.waiting.insert(rank.arrival, rank.key.clone());
+        } else {
+            self.waiting.remove(&rank.arrival);
+        }
+    }
+
     /// Its weighted past usage, as a number of the same order.
     pub fn burden(&self, rules: &PastUsage) -> u64 {
         let weighted =

@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    ClusterQueue, Flavor, Name, Needs, Packing, PodSet, Requirement, Test,
+    ClusterQueue, Flavor, Name, Needs, Packing, PodSet, Requirement, Shelf, Test,
     backlog::Rank,
     placement::{Ask, Cluster, NodeId, Policy, Wish},
 };
@@ -34,8 +34,7 @@ pub(crate) struct Terrain {
     pub scaling: BTreeMap<String, usize>,
     /// By the ClusterQueue.
     pub earmarks: BTreeMap<Name, Earmark>,
-    /// One copy of what many pods need, and how many there were when the unused were last dropped.
-    needs: (BTreeSet<Arc<Needs>>, usize),
+    needs: Shelf<Needs>,
 }
 
 /// Nodes that are left to drain for a workload, which later ones would otherwise keep full.
@@ -57,7 +56,8 @@ impl Terrain {
         queue.checks_of(flavor).any(|it| self.dispatchers.contains(it))
     }
 
-    pub fn wish(&self, set: &PodSet, count: u32, flavors: &[&Flavor]) -> Wish {
+    /// Needs that are equal have one address, which is quicker to compare.
+    pub fn wish(&mut self, set: &PodSet, count: u32, flavors: &[&Flavor]) -> Wish {
         let pod = set.pod.clone().unwrap_or_default();
         let named = flavors.iter().find_map(|it| it.topology.as_ref()).filter(|it| *it != USUAL_TOPOLOGY);
         let of_flavor = || self.levels(named).unwrap_or(&USUAL_LEVELS).clone();
@@ -74,23 +74,8 @@ impl Terrain {
             packing: flavors.iter().map(|it| it.packing).find(|it| *it != Packing::default()).unwrap_or_default(),
             is_elastic: flavors.iter().any(|it| it.is_elastic.unwrap_or(self.is_autoscaled)),
         };
-        let ask = Ask { needs: needs.into(), company: pod.company.clone(), shared: pod.shared.clone() };
+        let ask = Ask { needs: self.needs.share(needs), company: pod.company.clone(), shared: pod.shared.clone() };
         Wish { name: set.name.clone(), ask: ask.into(), count, topology: pod.topology.clone(), levels, policy }
-    }
-
-    /// For keeping. Needs that are equal have one address, which is quicker to compare.
-    pub fn shared_wish(&mut self, set: &PodSet, flavor: &Flavor) -> Wish {
-        let mut wish = self.wish(set, set.count, &[flavor]);
-        let ((all, in_use), ask) = (&mut self.needs, Arc::get_mut(&mut wish.ask).expect("it has just been made"));
-        if all.len() > 2 * *in_use {
-            all.retain(|it| Arc::strong_count(it) > 1);
-            *in_use = all.len();
-        }
-        match all.get(&ask.needs) {
-            Some(known) => ask.needs = known.clone(),
-            None => _ = all.insert(ask.needs.clone()),
-        }
-        wish
     }
 
     /// Those that a workload must keep off. A strict queue has its own way to let the later pass.

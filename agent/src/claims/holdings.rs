@@ -9,7 +9,7 @@ use berth_driver::gpu::TimeSlice;
 use berth_layout::Part;
 use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult as Allocated;
 
-use super::Allocation;
+use super::{Allocation, field, names};
 use crate::{
     accelerator::Accelerator,
     gpus::mps,
@@ -65,10 +65,6 @@ pub fn holdings(allocation: &Allocation, parts: &[(&Accelerator<'_>, Part)]) -> 
     Ok(holdings)
 }
 
-fn field(index: usize) -> String {
-    format!("status.allocation.devices.config[{index}].opaque.parameters: ")
-}
-
 /// Weakest first: a claim's config wins over its class's, and a later over an earlier.
 fn parse(allocation: &Allocation) -> Result<Vec<Parsed<'_>>> {
     let mut all = Vec::from_iter(&allocation.configs);
@@ -88,9 +84,8 @@ fn parse(allocation: &Allocation) -> Result<Vec<Parsed<'_>>> {
 /// One that names no request is for every device of its kind.
 fn choose<'a>(configs: &'a [Parsed<'a>], device: &Allocated, part: Part) -> Result<Option<&'a Parsed<'a>>> {
     let kind = if part.partition().is_some() { Kind::MigDeviceConfig } else { Kind::GpuConfig };
-    let names_it = |request: &String| *request == device.request || device.request.split('/').next() == Some(request);
     for parsed in configs.iter().rev() {
-        match (parsed.requests.iter().any(names_it), parsed.config.kind == kind) {
+        match (parsed.requests.iter().any(|it| names(it, &device.request)), parsed.config.kind == kind) {
             (true, false) => bail!(
                 "{}kind: request {} got {}, which takes a {kind:?}",
                 field(parsed.index),

@@ -37,6 +37,16 @@ pub struct Allocation {
     shareable: bool,
 }
 
+/// How an error in the config of that index begins.
+fn field(index: usize) -> String {
+    format!("status.allocation.devices.config[{index}].opaque.parameters: ")
+}
+
+/// Whether a config's name for a request means this one, or the one whose alternative it is.
+fn names(name: &str, request: &str) -> bool {
+    name == request || request.split('/').next() == Some(name)
+}
+
 /// `name` is `NAMESPACE/NAME`.
 pub async fn get(agent: &Agent, name: &str) -> Result<Option<ResourceClaim>> {
     let (namespace, name) = name.split_once('/').context("it has no namespace")?;

@@ -12,7 +12,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::Allocation;
+use super::{Allocation, field, names};
 use crate::{
     agent::Agent,
     cdi,
@@ -103,14 +103,14 @@ pub(super) async fn release(agent: &Agent, uid: &str) -> Result<()> {
 fn orders(allocation: &Allocation) -> Result<Vec<Order<'_>>> {
     let mut orders = Vec::new();
     for Allocated { device, request, .. } in allocation.devices.iter().filter(|device| takes(device)) {
-        let is_meant = |name: &String| name == request || request.split('/').next() == Some(name);
         let mut configs = allocation.configs.iter().filter_map(|(index, config)| {
             let requests = config.requests.as_deref().unwrap_or_default();
-            (requests.is_empty() || requests.iter().any(is_meant)).then_some((index, config.opaque.as_ref()?))
+            (requests.is_empty() || requests.iter().any(|it| names(it, request)))
+                .then_some((index, config.opaque.as_ref()?))
         });
         let mut order = Order { device, config: Config::default(), field: String::new(), limits: Limits::default() };
         if let Some((index, opaque)) = configs.next() {
-            order.field = format!("status.allocation.devices.config[{index}].opaque.parameters: ");
+            order.field = field(*index);
             order.config = Config::parse(&opaque.parameters.0).map_err(|why| order.refuse(why))?;
         }
         orders.push(order);

@@ -99,9 +99,13 @@ fn wanted(view: &View) -> BTreeMap<String, Option<Daemon>> {
     for (id, record) in view.records.accelerators.iter().filter(|(_, record)| record.layout.plugin.is_some()) {
         let accelerator = all.iter().find(|it| it.id == *id);
         let Some(accelerator) = accelerator else {
-            // Without its model its daemons cannot be named, so those that run are all kept.
+            // Without its model its daemons cannot be named, so those that run are all kept. Unless it has been replaced.
+            let may_answer = view.cards().count() < view.functions().iter().filter(|it| it.is_gpu()).count();
             let has_mps = record.layout.plugin.iter().flat_map(|it| it.replicas.values()).any(|it| it.mps);
-            view.daemons.keys().filter(|_| has_mps).for_each(|daemon| add(daemon.clone(), None, None, None, false));
+            view.daemons
+                .keys()
+                .filter(|_| has_mps && may_answer)
+                .for_each(|daemon| add(daemon.clone(), None, None, None, false));
             continue;
         };
         for offer in accelerator.offers().iter().filter(|offer| offer.replica == Some(0)) {
@@ -150,10 +154,12 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
             State::Down(why) if !why.is_empty() => Some(why.clone()),
             _ => None,
         });
-        if let Some(trouble) = failure.or(result.err().map(|error| describe(&*error))) {
-            agent.report("MpsFailed", Some(trouble)).await;
-        }
         let steady = daemons.iter().all(|(id, state)| *state == State::Ready && wanted.contains_key(id));
+        let trouble = failure.or(result.err().map(|error| describe(&*error)));
+        // One that fails each time that it starts is told of once.
+        if steady || trouble.is_some() {
+            agent.report("MpsFailed", trouble).await;
+        }
         tokio::select! {
             changed = views.changed() => changed?,
             () = sleep(if steady { SLOW } else { QUICK }), if had_any.is_some() => {}
@@ -221,5 +227,25 @@ async fn delete_pod(agent: &Agent) -> Result<()> {
     match patiently(agent.client.request::<Value>(request)).await {
         Err(error) if refusal(&*error) != Some(404) => Err(error),
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use berth_layout::{Plugin, Replicas};
+
+    use super::*;
+    use crate::testing;
+
+    #[test]
+    fn daemons_are_kept_for_a_card_that_is_silent_and_not_for_one_that_has_been_replaced() {
+        let mut view = testing::view();
+        let replicas = Replicas { count: 2, resource: "shared".into(), mps: true, one_only: false };
+        let plugin = Plugin { single: false, replicas: [("nvidia.com/gpu".into(), replicas)].into() };
+        view.records.accelerators.entry("GPU-gone".into()).or_default().layout.plugin = Some(plugin);
+        view.daemons.insert("running".into(), State::Ready);
+        assert!(!wanted(&view).contains_key("running"));
+        view.gpus.cards.pop_first();
+        assert!(wanted(&view).contains_key("running"));
     }
 }

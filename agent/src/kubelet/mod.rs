@@ -1,4 +1,4 @@
-//! The kubelet's gRPC interfaces. These modules translate, and decide nothing.
+//! The kubelet's gRPC interfaces. Claims are handed on to [`crate::claims`]; the device plugin chooses and gives its devices here.
 
 pub mod device_plugin;
 pub mod dra;

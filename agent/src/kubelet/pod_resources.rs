@@ -24,6 +24,8 @@ use crate::{
 
 /// While any of the device plugin's devices is in use.
 const POLL: Duration = Duration::from_secs(3);
+/// So many empty lists in a row end the polling.
+const DOUBTS: u32 = 3;
 /// The kubelet lists a pod shortly after it has been given its devices.
 const ADMISSION_TIME: Duration = Duration::from_millis(500);
 
@@ -39,12 +41,13 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
     let has_plugin = |view: &View| view.records.accelerators.values().any(|record| record.layout.plugin.is_some());
     agent.wait_for(|view| (view.adopted && has_plugin(view)).then_some(())).await;
     // A kubelet that has just started lists nothing, so an empty list is asked for again.
-    let mut doubts = 1;
+    let mut doubts = DOUBTS;
     loop {
         match list(&agent).await {
             Ok(listed) => {
                 agent.edit_view(|view| view.plugin_use = in_use(view, &listed));
-                doubts = if agent.view().plugin_use.is_empty() { doubts - 1 } else { 3 };
+                // Its devices count even if their cards do not answer just now.
+                doubts = if listed.iter().all(|pod| devices(pod).is_empty()) { doubts - 1 } else { DOUBTS };
             }
             Err(error) => tracing::warn!(error = describe(&*error), "cannot learn which devices are in use"),
         }
@@ -52,7 +55,7 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
             () = sleep(POLL), if doubts > 0 => {}
             () = agent.plugin_used.notified() => {
                 sleep(ADMISSION_TIME).await;
-                doubts = 3;
+                doubts = DOUBTS;
             }
         }
     }

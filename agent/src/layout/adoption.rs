@@ -7,7 +7,13 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
-use berth_api::{device::text, events::Severity, inventory::Inventory, names::INVENTORY_ANNOTATION, report::describe};
+use berth_api::{
+    device::text,
+    events::Severity,
+    inventory::Inventory,
+    names::{AUTOSCALER_STATUS, INVENTORY_ANNOTATION},
+    report::describe,
+};
 use berth_driver::gpu::{ComputeMode, TimeSlice};
 use berth_layout::{Cut, Layout, MAX_COPIES, MIG_RESOURCE, Part, Plugin, Replicas, is_accelerator};
 use futures::future::try_join_all;
@@ -31,7 +37,6 @@ use crate::{
 const RETRY: Duration = Duration::from_secs(2);
 const DOUBTS: u32 = 5;
 const KARPENTER_LABEL: &str = "karpenter.sh/nodepool";
-const AUTOSCALER_STATUS: &str = "cluster-autoscaler-status";
 
 #[derive(Default)]
 struct Evidence {

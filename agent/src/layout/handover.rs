@@ -7,6 +7,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    pin::pin,
     sync::Arc,
     time::Duration,
 };
@@ -16,11 +17,13 @@ use berth_api::{
     claim::{devices_in, takes},
     device,
     events::Severity,
+    listing,
     report::describe,
 };
 use berth_layout::{Cut, Layout, Offer, Part};
+use futures::TryStreamExt;
 use k8s_openapi::api::resource::v1::ResourceClaim;
-use kube::{Api, ResourceExt, api::ListParams};
+use kube::{Api, ResourceExt};
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -311,14 +314,9 @@ fn taken_here(agent: &Agent, claim: &ResourceClaim) -> Vec<(String, String)> {
 
 /// Claims cannot be selected by node, so this pages through them all.
 async fn allocations(agent: &Agent) -> Result<BTreeMap<String, String>> {
-    let (claims, mut params) = (Api::<ResourceClaim>::all(agent.client.clone()), ListParams::default().limit(500));
-    let mut names = BTreeMap::new();
-    loop {
-        let page = patiently(claims.list(&params)).await?;
-        names.extend(page.iter().flat_map(|claim| taken_here(agent, claim)));
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(names);
-        }
+    let (mut claims, mut names) = (pin!(listing::all(Api::all(agent.client.clone()))), BTreeMap::new());
+    while let Some(claim) = patiently(claims.try_next()).await? {
+        names.extend(taken_here(agent, &claim));
     }
+    Ok(names)
 }

@@ -45,6 +45,7 @@ pub async fn keep(agent: Arc<Agent>) -> Result<()> {
                 tracing::debug!(labels = labels.len(), "labelled the Node");
             }
             agent.readiness.reach(Milestone::Labelled);
+            agent.report("LabellingFailed", None).await;
         }
         views.next().await?;
     }

@@ -46,6 +46,7 @@ pub async fn keep(agent: Arc<Agent>, driver: Driver) -> Result<()> {
     let config = watcher::Config::default().fields(&selector(&agent, driver));
     let mut events = pin!(watcher(api.clone(), config).default_backoff().reflect(writer));
     let (mut changes, mut listed) = (Changes::of(agent.views()), false);
+    let failure = format!("PublishFailed/{}", driver.name());
     // The watch shows a write slice by slice. Judged halfway, the pool would look wrong, and be written again.
     let (mut awaited, mut pause) = (None::<BTreeSet<Option<String>>>, None);
     let overdue = Instant::now() + REGISTRATION;
@@ -67,7 +68,12 @@ pub async fn keep(agent: Arc<Agent>, driver: Driver) -> Result<()> {
         let (true, Some(node), Some(groups)) = (listed, &view.node, groups(&view, driver)) else { continue };
         let mut contents = pool::divide(groups, view.features.is_some_and(Features::has_counter_slices));
         let mut stored = store.state();
-        if driver == Driver::Nic && crate::nics::are_served(&agent, &view) == Some(false) {
+        let is_left_to_others = match driver {
+            Driver::Nic => crate::nics::are_served(&agent, &view) == Some(false),
+            Driver::Tpu => view.machine.iter().all(|it| it.tpus.is_empty()),
+            Driver::Gpu => false,
+        };
+        if is_left_to_others {
             // The rest are those of the driver that does serve them.
             stored.retain(|slice| (0..100).any(|index| slice.name_any() == name(node, driver, index)));
             contents.clear();
@@ -78,6 +84,7 @@ pub async fn keep(agent: Arc<Agent>, driver: Driver) -> Result<()> {
         }
         let Some(slices) = revise(node, driver, &contents, &stored) else {
             agent.readiness.reach(Milestone::Published(driver));
+            agent.report(&failure, None).await;
             continue;
         };
         if stored.is_empty() {
@@ -89,7 +96,7 @@ pub async fn keep(agent: Arc<Agent>, driver: Driver) -> Result<()> {
             Err(error) if matches!(refusal(&*error), Some(404 | 409)) => {}
             Err(error) => {
                 let trouble = format!("slices of {}: {}", driver.name(), describe(&*error));
-                agent.report("PublishFailed", Some(trouble)).await;
+                agent.report(&failure, Some(trouble)).await;
             }
         }
         pause = Some(Instant::now() + RETRY);

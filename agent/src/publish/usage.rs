@@ -10,10 +10,7 @@ use berth_api::{
 };
 use berth_layout::Part;
 use futures::future::join_all;
-use k8s_openapi::{
-    apimachinery::pkg::apis::meta::v1::{OwnerReference, Time},
-    jiff,
-};
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff};
 use kube::{
     Api,
     api::{Patch, PatchParams},
@@ -140,7 +137,7 @@ async fn sample(agent: &Agent, card: &Accelerator<'_>, listed: &[berth_proto::po
         let held = sum.held + holder.share.or(of_part).unwrap_or(0);
         *sum = Use {
             held: held.min(card.model.memory.unwrap_or(held)),
-            used: sum.used + holder.used,
+            used: sum.used + holder.used?,
             part: holder.part.partition(),
         };
     }
@@ -177,13 +174,7 @@ pub async fn keep(agent: Arc<Agent>) -> Result<()> {
         reported = Instant::now();
         let (mut object, node) =
             (GpuUsage::new(&node.name, GpuUsageSpec { report_seconds: seconds.into() }), agent.node().await);
-        let owner = OwnerReference {
-            api_version: "v1".into(),
-            kind: "Node".into(),
-            name: node.name,
-            uid: node.uid,
-            ..OwnerReference::default()
-        };
+        let owner = node.as_owner();
         let is_new_day = day.replace(day_of(&now)).is_some_and(|it| it != day_of(&now));
         object.status = Some(GpuUsageStatus { measured_at: now, holders: log.report() });
         if is_new_day {

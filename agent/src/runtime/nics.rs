@@ -251,7 +251,7 @@ pub async fn give_back(agent: &Agent, name: &str, loans: &[Loan], netns: Option<
     if !refused.is_empty() {
         let refused = Vec::from_iter(refused.iter().map(|error| describe(error))).join("; ");
         let message = format!("the NICs of ResourceClaim {name} are back, but not as they were: {refused}");
-        agent.tell_node(Severity::Warning, "NicNotRestored", &message).await;
+        agent.warn_without_waiting("NicNotRestored", message).await;
     }
     Ok(())
 }

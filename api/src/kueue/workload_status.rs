@@ -2,12 +2,16 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::Toleration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use litemap::LiteMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{Named, Opaque, PodSet, Timestamp, schema};
 use crate::quantity::Quantity;
+
+/// A sorted list. One is kept for every Workload, and the least B-tree has room for eleven.
+pub type ByResource<T> = LiteMap<String, T>;
 
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -81,11 +85,13 @@ pub struct PodSetAssignment {
     #[schemars(length(max = 63), regex(pattern = schema::LABEL))]
     pub name: String,
     /// The flavor of each resource.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub flavors: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "ByResource::is_empty")]
+    #[schemars(with = "BTreeMap<String, String>")]
+    pub flavors: ByResource<String>,
     /// What all the pods take together, their claims included.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub resource_usage: BTreeMap<String, Quantity>,
+    #[serde(default, skip_serializing_if = "ByResource::is_empty")]
+    #[schemars(with = "BTreeMap<String, Quantity>")]
+    pub resource_usage: ByResource<Quantity>,
     #[schemars(range(min = 0))]
     pub count: Option<i32>,
     pub topology_assignment: Option<Opaque>,
@@ -165,8 +171,9 @@ pub struct ReclaimablePods {
 pub struct PodSetRequest {
     #[schemars(length(max = 63), regex(pattern = schema::LABEL))]
     pub name: String,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub resources: BTreeMap<String, Quantity>,
+    #[serde(default, skip_serializing_if = "ByResource::is_empty")]
+    #[schemars(with = "BTreeMap<String, Quantity>")]
+    pub resources: ByResource<Quantity>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

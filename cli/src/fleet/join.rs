@@ -1,6 +1,10 @@
 //! `berth fleet join`: an account on the worker, and its kubeconfig and objects on the manager.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    io::{Write, stdout},
+    path::PathBuf,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use berth_api::{
@@ -8,7 +12,7 @@ use berth_api::{
         AdmissionCheck, GROUP, MultiKueueCluster, MultiKueueConfig,
         conditions::{self, ACTIVE},
     },
-    names::{FLEET_CONTROLLER, REGION_LABEL},
+    names::{FLEET_CONTROLLER, REGION_LABEL, check_dns_label},
     report::refusal,
 };
 use clap::{ArgGroup, Args};
@@ -69,9 +73,7 @@ pub struct Arguments {
 }
 
 fn name(text: &str) -> Result<String, &'static str> {
-    let is_plain = text.bytes().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit() || it == b'-');
-    let is_valid = is_plain && (1..=63).contains(&text.len()) && text.trim_matches('-') == text;
-    is_valid.then(|| text.into()).ok_or("write up to 63 lower-case letters, digits and hyphens")
+    check_dns_label(text).map(|()| text.into())
 }
 
 async fn apply(client: &Client, object: Value) -> Result<()> {
@@ -228,8 +230,17 @@ pub async fn run(cluster: &Cluster, arguments: &Arguments) -> Result<()> {
     );
 
     let server = known_server(&manager, arguments).await?;
+    let is_replaced =
+        server.as_ref().is_some_and(|old| arguments.rotate || arguments.server.iter().any(|new| new != old));
     let kubeconfig = make_account(&worker, &config, server, arguments).await.context("on the worker")?;
     enrol(&manager, kubeconfig, arguments).await.context("on the manager")?;
+    // Its status is still that of the old connection.
+    if is_replaced {
+        return Ok(writeln!(
+            stdout(),
+            "{name} has a new kubeconfig. In a few seconds `berth fleet` shows whether it works."
+        )?);
+    }
     let (workers, deadline) = (Api::<MultiKueueCluster>::all(manager), Instant::now() + PATIENCE);
     loop {
         let status = workers.get(name).await?.status.unwrap_or_default();
@@ -244,6 +255,8 @@ pub async fn run(cluster: &Cluster, arguments: &Arguments) -> Result<()> {
             _ => sleep(Duration::from_millis(200)).await,
         }
     }
-    println!("{name} has joined. Name the admission check {fleet} in a ClusterQueue to send its jobs there.");
-    Ok(())
+    Ok(writeln!(
+        stdout(),
+        "{name} has joined. Name the admission check {fleet} in a ClusterQueue to send its jobs there."
+    )?)
 }

@@ -35,9 +35,7 @@ pub fn chosen(objects: &Objects, names: &[String]) -> Result<Vec<Node>> {
     if let Some(name) = names.iter().find(|name| !all.iter().any(|it| it.name == **name)) {
         bail!("there is no node {name:?}{}", words::did_you_mean(name, all.iter().map(|it| &*it.name)));
     }
-    all.retain(|it| {
-        names.contains(&it.name) || (names.is_empty() && !(it.accelerators.is_empty() && it.troubles.is_empty()))
-    });
+    all.retain(|it| names.contains(&it.name) || (names.is_empty() && it.is_notable()));
     Ok(all)
 }
 

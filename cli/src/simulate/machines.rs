@@ -96,7 +96,12 @@ impl Size {
             cpu: row.integer(CPU, 0, PLENTY)?.unwrap_or(0),
             memory: row.integer(MEMORY, 0, PLENTY)?.unwrap_or(0),
             gpus,
-            share: if gpus == 0 { 0 } else { share },
+            // Only a pod with one GPU can share it.
+            share: match gpus {
+                0 => 0,
+                1 => share,
+                _ => GPU,
+            },
             models: models.filter(|it| !it.is_empty()).collect(),
         })
     }
@@ -106,13 +111,8 @@ impl Size {
         u64::from(self.gpus) * u64::from(self.share)
     }
 
-    /// Of each of its GPUs. Only a pod with one can share it.
-    pub fn taken(&self) -> u32 {
-        if self.gpus == 1 { self.share } else { GPU }
-    }
-
     pub fn shape(&self) -> Arc<PodShape> {
-        let is_share = self.taken() < GPU;
+        let is_share = self.gpus == 1 && self.share < GPU;
         let text = if is_share { "share" } else { "whole" }.into();
         let selector = Selector { text, reads_own: false, accepts: Arc::new(move |it, _| it.is_shared == is_share) };
         let ask = DeviceAsk {

@@ -7,7 +7,11 @@ mod report;
 mod sheet;
 mod source;
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs,
+    io::{Write, stdout},
+    path::PathBuf,
+};
 
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
@@ -44,9 +48,9 @@ pub fn run(command: Command) -> Result<()> {
                 ensure!(is_free, "{} exists already; give another folder", path.display());
                 fs::write(&path, text).with_context(|| format!("writing {}", path.display()))?;
             }
-            println!("Try these in {}:", folder.display());
-            println!("  berth simulate replay --queues queues.yaml --nodes nodes.csv --jobs jobs.csv");
-            println!("  berth simulate pack --nodes nodes.csv --pods pods.csv --protocol published");
+            writeln!(stdout(), "Try these in {}:", folder.display())?;
+            writeln!(stdout(), "  berth simulate replay --queues queues.yaml --nodes nodes.csv --jobs jobs.csv")?;
+            writeln!(stdout(), "  berth simulate pack --nodes nodes.csv --pods pods.csv --protocol published")?;
         }
     }
     ensure!(faults.count() == 0, "{}", faults.summary());

@@ -40,6 +40,8 @@ pub struct Subject {
     /// By its label.
     pub queue: Option<String>,
     pub is_suspended: bool,
+    /// By its own conditions.
+    pub end: Option<State>,
 }
 
 impl Evidence {
@@ -63,12 +65,17 @@ impl Evidence {
         for pod in own_pods {
             objects.put(Kind::Pod, (session.namespace.clone(), pod.name_any()), Some(serde_json::to_value(pod)?));
         }
+        let conditions = found.object.data["status"]["conditions"].as_array().into_iter().flatten();
         let subject = Subject {
             target: found.target(),
             namespace: session.namespace.clone(),
             created: found.object.creation_timestamp().map(|it| it.0).unwrap_or_default(),
             queue: found.object.labels().get(QUEUE_NAME_LABEL).cloned(),
             is_suspended: found.object.data["spec"]["suspend"] == true,
+            end: conditions.filter(|it| it["status"] == "True").find_map(|it| match it["type"].as_str()? {
+                "Complete" | "Completed" | "Succeeded" => Some(State::Succeeded),
+                kind => (kind == "Failed").then_some(State::Failed),
+            }),
         };
         let mut evidence = Self::of(subject, workloads, pods, objects, Timestamp::now());
 

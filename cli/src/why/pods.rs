@@ -27,14 +27,14 @@ pub fn explain(evidence: &Evidence, it: &mut Explanation) {
     let is_admitted = matches!(it.state, State::Running | State::Starting) || workload.is_none();
     if is_admitted {
         it.state = match () {
-            () if pods.is_empty() && workload.is_none() => State::Running,
-            () if pods.is_empty() => it.state,
+            () if pods.is_empty() && workload.is_some() && evidence.hides(Kind::Pod) => it.state,
+            () if pods.is_empty() => evidence.subject.end.filter(|_| workload.is_none()).unwrap_or(State::Starting),
             () if !is_live && workload.is_none() && hindered.is_empty() => State::Succeeded,
             () if !is_live && workload.is_none() => State::Failed,
             () if is_live && hindered.is_empty() && with("Pending") == 0 => State::Running,
             () => State::Starting,
         };
-        if workload.is_some() && !pods.is_empty() {
+        if workload.is_some() && !(pods.is_empty() && evidence.hides(Kind::Pod)) {
             it.summary = if it.state == State::Running {
                 "It is admitted, and runs."
             } else {

@@ -80,10 +80,10 @@ impl<'a> Slot<'a> {
 
     fn describe(&self) -> Vec<String> {
         if self.path.is_empty() {
-            let local = self
-                .evidence
-                .workload()
-                .and_then(|own| self.evidence.queues.iter().find(|it| it.name == own.local_queue));
+            let near = || {
+                self.evidence.queues.iter().filter(|it| it.namespace.as_ref() == Some(&self.evidence.subject.namespace))
+            };
+            let local = self.evidence.workload().and_then(|own| near().find(|it| it.name == own.local_queue));
             let used = local.and_then(|it| {
                 Some(format!("{}: its LocalQueue uses {}. ", self.flavor, self.amount(self.of(it)?.used)))
             });

@@ -73,9 +73,7 @@ pub fn nodes_of<'a>(evidence: &'a Evidence, flavor: Option<&str>) -> Vec<&'a Nod
             flavor.spec.node_labels.iter().all(|(key, it)| node.labels.get(key) == Some(it))
         })
     };
-    let matters = |node: &&Node| {
-        !(node.accelerators.is_empty() && node.troubles.is_empty()) && flavor.is_none_or(|it| is_in(node, it))
-    };
+    let matters = |node: &&Node| node.is_notable() && flavor.is_none_or(|it| is_in(node, it));
     evidence.nodes.iter().filter(matters).collect()
 }
 

@@ -10,7 +10,8 @@ const SHORT: &str = "insufficient unused quota for nvidia.com/gpu in flavor h200
 fn evidence(job: &str, objects: Objects) -> Evidence {
     let (namespace, name) = job.split_once('/').unwrap();
     let target = Target { kind: "job".into(), name: name.into() };
-    let subject = Subject { target, namespace: namespace.into(), created: ago(300), queue: None, is_suspended: true };
+    let subject =
+        Subject { target, namespace: namespace.into(), created: ago(300), queue: None, is_suspended: true, end: None };
     let workloads = objects.workloads.keys().map(|it| it.1.clone()).filter(|it| *it == format!("job-{name}")).collect();
     Evidence::of(subject, workloads, [].into(), objects, now())
 }
@@ -100,4 +101,15 @@ fn an_admitted_job_is_explained_by_its_pods() {
     let state = json!({ "waiting": { "reason": "ImagePullBackOff", "message": "Back-off pulling image \"trainr\"" } });
     pod["status"] = json!({ "phase": "Pending", "containerStatuses": [{ "name": "main", "state": state }] });
     assert_snapshot!(drawn(&told([workload, pod, claim, ailing("h200-2")]), false));
+}
+
+#[test]
+fn a_job_with_no_pod_does_not_run() {
+    let [workload, ..] = running("speech/train", "h200-2", &["a"]);
+    assert_eq!(told([workload]).state, State::Starting);
+    let mut evidence = evidence("speech/train", cluster([]));
+    evidence.subject.is_suspended = false;
+    assert_eq!(tell(&evidence).state, State::Starting);
+    evidence.subject.end = Some(State::Succeeded);
+    assert_eq!(tell(&evidence).state, State::Succeeded);
 }

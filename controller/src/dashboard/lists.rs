@@ -12,6 +12,7 @@ const MAX_QUEUES: usize = 500;
 const MAX_QUOTAS: usize = 32;
 /// In bytes. A condition may have 32 KiB.
 const MAX_MESSAGE: usize = 1000;
+const MAX_CAUSES: usize = 16;
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -60,8 +61,11 @@ pub fn jobs(mut all: Vec<Job>, stage: Stage, filter: &Filter, offset: usize) -> 
     let matches = all.len();
     let offset = offset.min(matches.saturating_sub(1)) / JOBS_PER_PAGE * JOBS_PER_PAGE;
     let mut rows = Vec::from_iter(all.into_iter().skip(offset).take(JOBS_PER_PAGE));
-    for why in rows.iter_mut().filter_map(|it| it.why.as_mut()).filter(|it| it.message.len() > MAX_MESSAGE) {
-        why.message.replace_range(why.message.floor_char_boundary(MAX_MESSAGE).., "…");
+    for Job { why, causes, .. } in &mut rows {
+        causes.truncate(MAX_CAUSES);
+        for text in why.iter_mut().map(|it| &mut it.message).chain(causes).filter(|it| it.len() > MAX_MESSAGE) {
+            text.replace_range(text.floor_char_boundary(MAX_MESSAGE).., "…");
+        }
     }
     Page { rows, offset, matches }
 }

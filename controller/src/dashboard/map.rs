@@ -33,11 +33,6 @@ struct Row {
 #[derive(Serialize)]
 struct Card(Amount, Vec<usize>, Option<i32>, bool, bool);
 
-/// One whose agent can find no accelerator is worth a look too.
-pub fn is_shown(node: &Node) -> bool {
-    !node.accelerators.is_empty() || !node.troubles.is_empty()
-}
-
 pub fn ailment(node: &Node) -> Option<&'static str> {
     let all = [(!node.ready, "not ready"), (node.cordoned, "cordoned"), (!node.troubles.is_empty(), "degraded")];
     all.into_iter().find_map(|(is_so, word)| is_so.then_some(word))
@@ -82,7 +77,7 @@ pub fn map(nodes: &[Node], filter: &Filter) -> Map {
             cards,
         })
     };
-    let mut rows = nodes.iter().filter(|it| is_shown(it)).filter_map(row);
+    let mut rows = nodes.iter().filter(|it| it.is_notable()).filter_map(row);
     let nodes = Vec::from_iter(rows.by_ref().take(MAX_NODES));
     let teams = counts.iter().map(|(name, count)| ((*name).into(), *count)).collect();
     Map { teams, matches: nodes.len() + rows.count(), nodes }

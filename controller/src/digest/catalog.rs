@@ -40,6 +40,9 @@ struct Slice {
     devices: String,
 }
 
+/// Users write the selectors, so a table of answers is emptied when it has this many.
+const MOST_KEPT: usize = 1024;
+
 #[derive(Default)]
 pub struct Catalog {
     /// Each once, with the nodes that have it.
@@ -103,6 +106,9 @@ impl Catalog {
 
     /// The most devices of one pool that the selectors accept.
     pub fn most(&mut self, selectors: &[String]) -> Option<u64> {
+        if self.counts.len() >= MOST_KEPT {
+            self.counts.clear();
+        }
         let counts = self.counts.entry(selectors.into()).or_default();
         let unknown = Vec::from_iter(self.slices.iter().filter(|(name, _)| !counts.contains_key(*name)));
         counts.extend(with_selectors(selectors, !unknown.is_empty(), |accepts| {
@@ -119,6 +125,9 @@ impl Catalog {
 
     /// How much of a GPU a partition or a share is. One that no known card has counts as a whole GPU.
     pub fn part(&mut self, selectors: &[String], memory: Option<u64>) -> Amount {
+        if self.parts.len() >= MOST_KEPT {
+            self.parts.clear();
+        }
         let cards = &self.cards;
         *self.parts.entry((selectors.into(), memory)).or_insert_with(|| {
             let dearest = with_selectors(selectors, true, |accepts| {

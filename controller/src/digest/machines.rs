@@ -12,7 +12,9 @@ use berth_api::{
     names::{EMPTIED_TAINT, GPU_DRIVER, HELD_TAINT, INVENTORY_ANNOTATION, TPU_DRIVER},
 };
 use berth_layout::{Model, Offer, Part, is_accelerator};
-use berth_planner::{self as planner, Amount, Card, Device, HOSTNAME, Hardware, NODE_NAME, Taint, Time, layouts};
+use berth_planner::{
+    self as planner, Amount, Card, Device, HOSTNAME, Hardware, NODE_NAME, Resources, Shelf, Taint, Time, layouts,
+};
 use k8s_openapi::api::{
     core::v1::Node,
     resource::v1::{ResourceSlice, ResourceSliceSpec},
@@ -30,6 +32,7 @@ pub struct Machines {
     names: BTreeMap<String, String>,
     /// By all that it is made of.
     hardware: BTreeMap<String, Weak<Hardware>>,
+    allocatable: Shelf<Resources>,
     changed: BTreeSet<String>,
     /// Of the nodes that have any.
     marks: BTreeMap<String, Marks>,
@@ -84,7 +87,10 @@ impl Machines {
         let hardware = machine.node.as_ref().map(|it| it.0.hardware.clone()).unwrap_or_default();
         let new = node.map(|node| {
             let inventory = node.annotations().get(INVENTORY_ANNOTATION).cloned().unwrap_or_default();
-            (planner::Node { hardware, ..plain(name, node) }, inventory)
+            (
+                planner::Node { hardware, allocatable: self.allocatable.share(allocatable(node)), ..plain(name, node) },
+                inventory,
+            )
         });
         if machine.node != new || new.is_none() {
             self.names.extend(new.as_ref().and_then(|it| hostname(&it.0)).map(|it| (it, name.into())));
@@ -189,13 +195,7 @@ fn plain(name: &str, node: &Node) -> planner::Node {
     // The planner knows for whom a node is held, and the pods that it sends there tolerate that.
     let others = node.spec.iter().flat_map(|it| &it.taints).flatten().filter(|it| it.key != HELD_TAINT);
     let (taints, is_emptied) = (taints(others).into_iter().chain(own).collect(), Marks::of(node).emptied.is_some());
-    planner::Node {
-        labels: labels.into(),
-        taints,
-        allocatable: allocatable(node).into(),
-        is_emptied,
-        ..planner::Node::default()
-    }
+    planner::Node { labels: labels.into(), taints, is_emptied, ..planner::Node::default() }
 }
 
 impl Machine {

@@ -1,12 +1,12 @@
 //! TPU slices that span machines.
 
+use berth_api::names::{GKE_TPU_TOPOLOGY_LABEL, TPU_CHIPS_LABEL, TPU_TOPOLOGY_LABEL};
 use berth_planner::Labels;
 
 /// The machines of one slice have one value. On GKE that is their node pool.
 pub const SLICE_LABEL: &str = "berth.dev/tpu-slice";
 const POOL_LABEL: &str = "cloud.google.com/gke-nodepool";
-const TOPOLOGY_LABELS: [&str; 2] = ["cloud.google.com/gke-tpu-topology", "tpu.google.com/topology"];
-const CHIPS_LABEL: &str = "tpu.google.com/chip-count";
+const TOPOLOGY_LABELS: [&str; 2] = [GKE_TPU_TOPOLOGY_LABEL, TPU_TOPOLOGY_LABEL];
 
 /// Of the slice that a node is in, or that a node selector asks for.
 pub fn chips_in_slice(labels: &Labels) -> Option<u32> {
@@ -16,7 +16,7 @@ pub fn chips_in_slice(labels: &Labels) -> Option<u32> {
 
 /// The chips of a node's slice, and its own, if that has other machines too.
 pub fn shared_slice(labels: &Labels) -> Option<(u32, u32)> {
-    Some((chips_in_slice(labels)?, labels.get(CHIPS_LABEL)?.parse().ok()?)).filter(|(all, own)| own < all)
+    Some((chips_in_slice(labels)?, labels.get(TPU_CHIPS_LABEL)?.parse().ok()?)).filter(|(all, own)| own < all)
 }
 
 /// The name of that slice.

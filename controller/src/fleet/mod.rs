@@ -10,6 +10,7 @@
 //! A look talks only to the manager's API server, so a slow worker delays nothing but its own errands. Both read afresh.
 
 mod answer;
+mod belongings;
 mod errand;
 mod kubeconfig;
 mod look;
@@ -84,7 +85,7 @@ struct Case {
     unpaid: BTreeSet<String>,
 }
 
-/// `looks` gets each workload with admission checks that changes.
+/// `looks` gets each workload that changes and that has one of its checks, or is away.
 pub async fn run(client: &Client, config: &Config, desk: &Desk, looks: &WorkQueue<Key, ()>) {
     let fleet = Fleet { rules: config.multi_kueue.rules(&config.fleet), ..Fleet::default() };
     let state = State { fleet, ..State::default() }.into();

@@ -141,7 +141,8 @@ impl Manager<'_> {
             let old = cluster.status.clone().unwrap_or_default();
             let mut new = old.clone();
             let mut editor = Editor::new(&mut new.conditions, cluster.metadata.generation);
-            match trouble.or(digest::fleet::tariff(cluster.annotations()).err().map(|why| ("BadAnnotation", why))) {
+            match trouble.or(digest::fleet::check_tariff(cluster.annotations()).err().map(|why| ("BadAnnotation", why)))
+            {
                 Some((reason, message)) => editor.set(ACTIVE, false, reason, message),
                 None => {
                     editor.set(ACTIVE, true, ACTIVE, "Connected");

@@ -1,6 +1,6 @@
 //! Tells the parts of a queued job from jobs of their own.
 
-use berth_api::names::QUEUE_NAME_LABEL;
+use berth_api::names::{QUEUE_NAME_LABEL, for_path};
 use k8s_openapi::{api::apps::v1::ReplicaSet, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use kube::{
     Api, Client, ResourceExt,
@@ -21,7 +21,10 @@ pub async fn has_queued_ancestor(
 ) -> kube::Result<bool> {
     let mut owners = meta.owner_references.clone().unwrap_or_default();
     for _ in 0..MAX_DEPTH {
-        let Some(owner) = owners.into_iter().find(|it| it.controller == Some(true)) else { break };
+        let Some(owner) = owners.into_iter().find(|it| it.controller == Some(true) && for_path(&it.name).is_some())
+        else {
+            break;
+        };
         let kind = kinds.find(&owner.api_version, &owner.kind).filter(|it| it.gates != Some(Gates::Own));
         let resource = match (kinds.any(&owner.api_version, &owner.kind), &*owner.api_version, &*owner.kind) {
             (_, "apps/v1", "ReplicaSet") => ApiResource::erase::<ReplicaSet>(&()),

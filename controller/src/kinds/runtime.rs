@@ -1,5 +1,6 @@
 //! Kubeflow's TrainJob, whose pods are those of a JobSet that Trainer makes from it and a runtime.
 
+use berth_api::names::for_path;
 use kube::{
     Api, Client,
     api::{ApiResource, DynamicObject, GroupVersionKind},
@@ -27,8 +28,7 @@ pub async fn fetch(client: &Client, job: &Value) -> kube::Result<Result<Value, S
         ),
         _ => ("ClusterTrainingRuntime", Api::all_with(client.clone(), &resource("ClusterTrainingRuntime"))),
     };
-    let is_name = !name.is_empty() && name.chars().all(|it| it.is_ascii_alphanumeric() || "-.".contains(it));
-    let found = if is_name { api.get_opt(name).await? } else { None };
+    let found = if for_path(name).is_some() { api.get_opt(name).await? } else { None };
     Ok(found.map(|it| it.data).ok_or_else(|| format!("spec.runtimeRef: {kind} {name:.253?} does not exist; create it")))
 }
 

@@ -22,6 +22,7 @@ mod writer;
 
 use std::{sync::Arc, time::Duration};
 
+use berth_api::names::AUTOSCALER_STATUS;
 use berth_planner::Key;
 use futures::{StreamExt, stream};
 use kube::{Client, runtime::watcher::Config as Filter};
@@ -72,14 +73,15 @@ impl Desk {
 
 /// Whom a leader tells of workloads.
 pub struct Listeners<'a> {
-    /// Of each that has admission checks.
-    pub checked: &'a [&'a WorkQueue<Key, ()>],
+    /// Of each that has admission checks, and of each that may have dealings with other clusters.
+    pub checked: &'a WorkQueue<Key, ()>,
+    pub sent: &'a WorkQueue<Key, ()>,
     pub jobs: Arc<Jobs>,
 }
 
 /// With `listeners` it decides. Without, it only answers.
 pub async fn run(client: &Client, config: &Arc<Config>, desk: &Desk, listeners: Option<Listeners<'_>>) {
-    let (checked, jobs) = listeners.map(|it| (it.checked, it.jobs)).unzip();
+    let (decides, jobs) = (listeners.is_some(), listeners.as_ref().map(|it| it.jobs.clone()));
     let workloads = watch(client, Filter::default()).inspect(move |change| jobs.iter().for_each(|it| it.see(change)));
     let (writer, all) = (Writer::new(client), Filter::default);
     let named = |name| all().fields(&format!("metadata.name={name}"));
@@ -101,18 +103,18 @@ pub async fn run(client: &Client, config: &Arc<Config>, desk: &Desk, listeners: 
         updates(client, all(), Model::runtime_class),
         updates(client, all(), Model::topology),
     ];
-    if checked.is_some() {
+    if decides {
         watches.extend([
             updates(client, all().fields("status.phase!=Succeeded,status.phase!=Failed"), Model::pod),
             updates(client, all(), Model::volume_claim),
             updates(client, all(), Model::volume),
             updates(client, all(), Model::disruption_budget),
-            updates(client, named("cluster-autoscaler-status"), Model::autoscaler_status),
+            updates(client, named(AUTOSCALER_STATUS), Model::autoscaler_status),
             updates(client, named("nodeclaims.karpenter.sh"), Model::karpenter),
         ]);
     }
     let mut unsynced = watches.len();
-    if checked.is_some() {
+    if decides {
         watches.extend([
             aside(updates(client, all(), Model::gpu_usage), |_| ()),
             aside(updates(client, all(), Model::capacity_report), |_| ()),
@@ -121,7 +123,7 @@ pub async fn run(client: &Client, config: &Arc<Config>, desk: &Desk, listeners: 
         ]);
     }
     let decide = async {
-        let mut model = Model::new(config.clone(), checked.is_some());
+        let mut model = Model::new(config.clone(), decides);
         let (mut batches, mut questions) =
             (stream::select_all(watches).ready_chunks(BATCH), desk.receiver.lock().await);
         loop {
@@ -139,10 +141,10 @@ pub async fn run(client: &Client, config: &Arc<Config>, desk: &Desk, listeners: 
                 let output = model.decide(clock::now());
                 output.writes.into_iter().for_each(|(target, write)| writer.push(target, write));
                 output.news.into_iter().for_each(|news| writer.tell(news));
-                output
-                    .checked
-                    .into_iter()
-                    .for_each(|key| checked.into_iter().flatten().for_each(|it| it.push(key.clone(), ())));
+                if let Some(Listeners { checked, sent, .. }) = &listeners {
+                    output.checked.into_iter().for_each(|key| checked.push(key, ()));
+                    output.sent.into_iter().for_each(|key| sent.push(key, ()));
+                }
             }
         }
     };

@@ -184,6 +184,7 @@ pub fn shortage(Shortage { lack, is_permanent, .. }: &Shortage) -> String {
     format!("{never}{words}")
 }
 
+/// A stored format: a new leader reads the flavor from it, as its second word.
 pub fn awaiting(flavor: &str) -> String {
     format!("Flavor {flavor} has no room, so its pods wait for the autoscaler to add nodes")
 }

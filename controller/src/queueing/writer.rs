@@ -1,6 +1,6 @@
 //! The one path by which decisions reach the API server.
 
-use std::{fmt, time::Duration};
+use std::{cmp::Ordering, fmt, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use berth_api::{
@@ -113,10 +113,10 @@ pub enum Change {
     /// A merge patch of its status.
     Status(Value),
     /// All of its status that is the controller's. Thousands may wait, and text is a tenth of a `Value`'s size.
-    Apply(Text),
+    Apply(Arc<Text>),
     Delete,
     /// Of a job of this kind.
-    DeleteJob(ApiResource),
+    DeleteJob(Box<ApiResource>),
     /// Of a pod, whatever its version.
     Steer(Move),
     /// Of a node, whatever its version.
@@ -135,19 +135,33 @@ impl Text {
     }
 }
 
-impl PartialEq for Text {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.get() == other.0.get()
+impl Ord for Text {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.0.get().cmp(other.0.get())
     }
 }
 
+impl PartialOrd for Text {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Text {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Text {}
+
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Applied {
+struct Applied<'a> {
     api_version: String,
     kind: String,
     metadata: Value,
-    status: Text,
+    status: &'a Text,
 }
 
 /// An Event.
@@ -230,7 +244,7 @@ impl Writer {
     }
 
     async fn write(&self, target: Target, Write { uid, version, change, .. }: Write) -> Result<Next> {
-        let resource = if let Change::DeleteJob(kind) = &change { kind.clone() } else { target.resource() };
+        let resource = if let Change::DeleteJob(kind) = &change { (**kind).clone() } else { target.resource() };
         let Key { namespace, name } = &target.key;
         let namespace = Some(namespace.as_str()).filter(|it| !it.is_empty());
         let request = Request::new(<DynamicObject as kube::Resource>::url_path(&resource, namespace));
@@ -254,7 +268,8 @@ impl Writer {
                 &Patch::Merge(json!({ "metadata": metadata, "status": status })),
             ),
             Change::Apply(status) => {
-                let object = Applied { api_version: resource.api_version, kind: resource.kind, metadata, status };
+                let object =
+                    Applied { api_version: resource.api_version, kind: resource.kind, metadata, status: &status };
                 request.patch_subresource("status", name, &merge.force(), &Patch::Apply(object))
             }
             Change::Delete | Change::DeleteJob(_) => {

@@ -38,7 +38,7 @@ pub fn local_queue(object: &LocalQueue) -> Check {
 }
 
 pub fn flavor(flavor @ ResourceFlavor { spec, .. }: &ResourceFlavor) -> Check {
-    crate::digest::patience(flavor)?;
+    crate::digest::check_flavor(flavor)?;
     labels::all("spec.nodeLabels", &spec.node_labels)?;
     for (index, taint) in spec.node_taints.iter().enumerate() {
         let field = format!("spec.nodeTaints[{index}]");

@@ -6,6 +6,7 @@ use std::{collections::BTreeSet, fmt::Debug, mem};
 
 use berth_api::{
     events::{Recorder, Severity},
+    listing::PAGE,
     report::describe,
 };
 use berth_planner::Key;
@@ -50,23 +51,25 @@ where
 {
     let (mut tracker, recorder) =
         (Tracker::default(), Recorder { client: client.clone(), reporter: "berth-controller" });
-    watcher(Api::<Decoded<K>>::all_with(client.clone(), &kind), config).default_backoff().flat_map(move |event| {
-        if let Ok(Event::Apply(object) | Event::InitApply(object)) = &event
-            && let Err(invalid) = &object.0
-        {
-            let (recorder, about) = (recorder.clone(), object.object_ref(&kind));
-            let note = format!("Berth cannot read it, and acts on what it last read: {}", invalid.error);
-            tracing::error!(kind = %K::kind(&kind), key = %key(object.meta()), "{note}");
-            tokio::spawn(async move { recorder.tell(about, Severity::Warning, "Unreadable", &note).await });
-        }
-        // One that has expired is only listed again.
-        if let Err(error) = &event
-            && !matches!(error, Error::WatchError(status) if status.code == 410)
-        {
-            tracing::warn!(kind = %K::kind(&kind), error = describe(error), "watch failed");
-        }
-        stream::iter(event.map(|event| tracker.changes(event)).unwrap_or_default())
-    })
+    watcher(Api::<Decoded<K>>::all_with(client.clone(), &kind), config.page_size(PAGE)).default_backoff().flat_map(
+        move |event| {
+            if let Ok(Event::Apply(object) | Event::InitApply(object)) = &event
+                && let Err(invalid) = &object.0
+            {
+                let (recorder, about) = (recorder.clone(), object.object_ref(&kind));
+                let note = format!("Berth cannot read it, and acts on what it last read: {}", invalid.error);
+                tracing::error!(kind = %K::kind(&kind), key = %key(object.meta()), "{note}");
+                tokio::spawn(async move { recorder.tell(about, Severity::Warning, "Unreadable", &note).await });
+            }
+            // One that has expired is only listed again.
+            if let Err(error) = &event
+                && !matches!(error, Error::WatchError(status) if status.code == 410)
+            {
+                tracing::warn!(kind = %K::kind(&kind), error = describe(error), "watch failed");
+            }
+            stream::iter(event.map(|event| tracker.changes(event)).unwrap_or_default())
+        },
+    )
 }
 
 /// A change of one object, to be applied to a model; or `None` for the end of a watch's first list.

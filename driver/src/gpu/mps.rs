@@ -93,7 +93,7 @@ impl Folder {
         match (running, io::read_to_string(file).unwrap_or_default()) {
             (true, said) if said == READY => State::Ready,
             (true, _) => State::Starting,
-            (false, said) => State::Down(said.replace(READY, "")),
+            (false, said) => State::Down(said.strip_prefix(READY).unwrap_or(&said).into()),
         }
     }
 

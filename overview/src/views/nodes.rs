@@ -87,6 +87,11 @@ pub struct Place {
 }
 
 impl Node {
+    /// Whether it has accelerators. One whose agent can find none is worth a look too.
+    pub fn is_notable(&self) -> bool {
+        !self.accelerators.is_empty() || !self.troubles.is_empty()
+    }
+
     pub fn takes_pods(&self) -> bool {
         self.ready && !self.cordoned
     }

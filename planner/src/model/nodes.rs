@@ -8,6 +8,8 @@ use crate::{Amount, Company, Key, Labels, Name, Port, Resources, Taint};
 
 /// The label under which a node's name can be selected.
 pub const NODE_NAME: &str = "metadata.name";
+/// The first that a node has tells the model of its cards.
+pub const MODEL_LABELS: [&str; 2] = ["nvidia.com/gpu.product", "cloud.google.com/gke-tpu-accelerator"];
 
 #[derive(Clone, Debug, Default)]
 pub struct Node {

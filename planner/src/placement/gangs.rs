@@ -83,6 +83,8 @@ impl Cluster {
                     is_open: false,
                     ..Seat::new(&wish.ask, 0)
                 };
+                // Most nodes have one.
+                self.sites[*id].seats.reserve_exact(1);
                 self.sites[*id].seats.push(seat);
             }
         }

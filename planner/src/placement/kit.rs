@@ -1,11 +1,12 @@
 //! One kind of machine, with what has been worked out of it. Most nodes are like many others, and so is their use.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
 use berth_layout::{Offer, Part, is_part_of};
+use foldhash::HashMap;
 
 use super::allocator::{Program, Rails, Take, rail_of};
 use crate::{Amount, Attribute, DeviceAsk, Hardware, Node, Resources, Selector, Wants};
@@ -171,7 +172,7 @@ impl Kit {
             }
             let solver = self.solvers.remove(&key).unwrap_or_else(|| {
                 let program = Program::new(&self.hardware.clone(), wants, |ask| self.select(node, ask));
-                Solver { program, picks: HashMap::new(), counts: HashMap::new() }
+                Solver { program, picks: HashMap::default(), counts: HashMap::default() }
             });
             self.last = Some((key, solver));
         }

@@ -11,6 +11,7 @@ use super::{Book, Cluster, NodeId, gauge, kit_of, room::is_tolerated};
 use crate::{
     Needs, Node, Requirement, Test, Time,
     packing::{Bite, Prices, Seen, Stock},
+    shelf::Shared,
 };
 
 /// A label with more values than this does not divide the nodes into classes.
@@ -36,7 +37,7 @@ pub(super) struct Market {
     /// What [`Cluster::room_for`] has said since that last changed, by the address of the needs.
     rooms: BTreeMap<usize, (Arc<Needs>, Option<u64>)>,
     classes: Classes,
-    profiles: BTreeMap<Arc<Needs>, Arc<Profile>>,
+    profiles: BTreeMap<Shared<Needs>, Arc<Profile>>,
     /// With the number of pods.
     demand: BTreeMap<Arc<Needs>, f32>,
     /// How many workloads have been seen, and after how many the prices and the sizes are out of date.
@@ -109,7 +110,8 @@ impl Market {
         {
             self.lots.remove(&stock);
         }
-        let Some((stock, since)) = new.map(|it| (Arc::new(it.0), it.1)) else { return };
+        let Some((stock, since)) = new else { return };
+        let stock = self.lots.get_key_value(&stock).map_or_else(|| Arc::new(stock), |it| it.0.clone());
         let lot = || Lot { worth: self.prices.worth(&stock), nodes: BTreeSet::new() };
         self.lots.entry(stock.clone()).or_insert_with(lot).nodes.insert((since, node));
         self.filed[node] = Some((stock, since));
@@ -238,7 +240,8 @@ impl Cluster {
 
     fn profile(&mut self, needs: &Arc<Needs>) -> Arc<Profile> {
         let Market { profiles, classes, .. } = &mut self.market;
-        if let Some(known) = profiles.get(needs).filter(|it| it.bites.len() == classes.examples.len()) {
+        if let Some(known) = profiles.get(&Shared(needs.clone())).filter(|it| it.bites.len() == classes.examples.len())
+        {
             return known.clone();
         }
         let mut is_exact = true;
@@ -255,7 +258,7 @@ impl Cluster {
             profiles.clear();
         }
         let profile = Arc::new(Profile { allowed: bites.iter().map(Option::is_some).collect(), bites, is_exact });
-        profiles.insert(needs.clone(), profile.clone());
+        profiles.insert(Shared(needs.clone()), profile.clone());
         profile
     }
 

@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, ops::Range};
 
 use super::{
     Book, Cluster, NodeId, Seats, Wish,
-    place::Trial,
     tree::{Domain, Tree, WHOLE},
+    trial::Trial,
 };
 use crate::{Reach, TopologyRequest};
 

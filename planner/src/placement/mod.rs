@@ -13,6 +13,7 @@
 
 mod allocator;
 mod company;
+mod counts;
 mod gangs;
 mod gauge;
 mod kit;
@@ -27,17 +28,19 @@ mod shortage;
 mod sieve;
 mod site;
 mod tree;
+mod trial;
 mod vacancies;
 mod view;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     mem,
     sync::Arc,
 };
 
 pub use allocator::RAIL;
 use allocator::Rails;
+use foldhash::{HashMap, HashSet};
 use gangs::Gang;
 pub use gangs::{SeatReport, SeatState, Tenure};
 use kit::Kit;
@@ -51,13 +54,13 @@ use site::{Site, Surroundings};
 use tree::Tree;
 use view::View;
 
-use crate::{Allocation, Company, Key, Labels, Name, Needs, Node, Pod, PodTerm, Time, Wants};
+use crate::{Allocation, Company, Key, Labels, Name, Needs, Node, Pod, PodTerm, Time, Wants, shelf::Shared};
 
 /// The least recently used view goes when there are more.
 const MOST_VIEWS: usize = 256;
 
 pub type NodeId = usize;
-type ViewKey = (Arc<Needs>, Rails, Book);
+type ViewKey = (Shared<Needs>, Rails, Book);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Book {
@@ -80,26 +83,28 @@ pub struct Ask {
 #[derive(Default)]
 pub struct Cluster {
     sites: Vec<Site>,
-    ids: BTreeMap<Name, NodeId>,
+    ids: HashMap<Name, NodeId>,
     unused: Vec<NodeId>,
     nodes: usize,
     /// By the address of their hardware, which they keep alive.
     kits: BTreeMap<usize, Kit>,
     pods: BTreeMap<Key, NodeId>,
     allocated: BTreeMap<Key, Option<NodeId>>,
-    pub namespaces: BTreeMap<String, Labels>,
+    pub namespaces: HashMap<String, Labels>,
     gangs: HashMap<Arc<Key>, Gang>,
     shaken: BTreeSet<Arc<Key>>,
     /// The pods of each gang, whether or not it has seats.
     members: HashMap<Key, BTreeSet<Key>>,
     /// The gangs that have been evicted, or that a search supposes to be.
-    leaving: BTreeSet<Key>,
+    leaving: HashSet<Key>,
     /// The anti-affinity terms of all pods and seats, and how many have each.
     repellent: BTreeMap<PodTerm, usize>,
     dirty: Vec<NodeId>,
     dirty_gangs: BTreeSet<Key>,
     /// The nodes that have changed, after this many that are forgotten.
     log: (u64, Vec<NodeId>),
+    /// Its length once the last change of a node itself was in it. `None` while that has yet to be settled.
+    last_node_news: Option<u64>,
     views: BTreeMap<ViewKey, View>,
     uses: u64,
     trees: Vec<Arc<Tree>>,
@@ -139,6 +144,7 @@ impl Cluster {
         let has_changed = site.node != node;
         if site.node.as_ref().map(|it| &it.labels) != node.as_ref().map(|it| &it.labels) {
             self.trees.clear();
+            self.views.values_mut().for_each(|it| it.sums = None);
         }
         self.nodes = self.nodes + usize::from(node.is_some()) - usize::from(site.node.is_some());
         if let Some(hardware) = node.as_ref().map(|it| &it.hardware) {
@@ -151,6 +157,7 @@ impl Cluster {
         }
         site.node = node;
         self.market.declassify(id);
+        self.last_node_news = None;
         self.touch(id);
         has_changed
     }
@@ -232,12 +239,13 @@ impl Cluster {
             }
             self.log.1.push(id);
         }
+        self.last_node_news.get_or_insert(self.log.0 + self.log.1.len() as u64);
     }
 
     /// Brings a view up to date, and returns its key.
     fn prepare(&mut self, needs: &Arc<Needs>, within: Rails, book: Book) -> ViewKey {
         self.settle();
-        let key = (needs.clone(), within, book);
+        let key = (Shared(needs.clone()), within, book);
         if self.views.len() >= MOST_VIEWS && !self.views.contains_key(&key) {
             let oldest = self.views.values().map(|it| it.last_use).min();
             self.views.retain(|_, it| Some(it.last_use) != oldest);
@@ -245,6 +253,7 @@ impl Cluster {
         let (view, (forgotten, log)) = (self.views.entry(key.clone()).or_default(), &self.log);
         let from = view.seen.and_then(|seen| usize::try_from(seen.checked_sub(*forgotten)?).ok());
         let news = from.map(|from| &log[from..]).filter(|it| it.len() < self.sites.len());
+        let news = if book == Book::Empty && view.seen >= self.last_node_news { Some(&[][..]) } else { news };
         for id in news.into_iter().flatten().copied().chain((0..self.sites.len()).take_while(|_| news.is_none())) {
             let site = &self.sites[id];
             view.set(id, kit_of(&mut self.kits, site).and_then(|kit| view::judge(site, kit, needs, within, book)));

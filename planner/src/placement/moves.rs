@@ -4,11 +4,8 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use berth_layout::is_accelerator;
 
-use super::{Ask, Book, Cluster, NodeId, Seats, Wish, pack::Taste, place::Trial};
-use crate::{Key, Packing, Requirement, SeatState, Test, packing::CARD};
-
-/// A job that moves stays on the same model of card.
-const MODEL_LABELS: [&str; 2] = ["nvidia.com/gpu.product", "cloud.google.com/gke-tpu-accelerator"];
+use super::{Ask, Book, Cluster, NodeId, Seats, Wish, pack::Taste, trial::Trial};
+use crate::{Key, MODEL_LABELS, Packing, Requirement, SeatState, Test, packing::CARD};
 
 impl Cluster {
     /// The nodes that have cards to spare and none that is not a gang's, with those gangs.

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::BinaryHeap, sync::Arc, time::Duration};
 
-use super::{Book, Cluster, NodeId, Wish, allocator::Rails, kit_of, market::Lot, place::Trial, room::is_eligible};
+use super::{Book, Cluster, NodeId, Wish, allocator::Rails, kit_of, market::Lot, room::is_eligible, trial::Trial};
 use crate::{
     Packing, Time,
     packing::{Bite, CARD, Opening, Prices, Stock, Way},

@@ -13,7 +13,8 @@ use crate::{Amount, Company, Key, Needs, Node, Port, Resources, Taint, Terms, se
 
 #[derive(Clone, Default)]
 pub struct Room {
-    taken: Resources,
+    /// By resource.
+    taken: Vec<(String, Amount)>,
     /// Sorted.
     pub devices: Vec<Take>,
     ports: Vec<Port>,
@@ -56,7 +57,7 @@ fn counted<'a>(node: &'a Node, kit: &'a Kit, needs: &'a Needs) -> impl Iterator<
 impl Room {
     pub fn free(&self, node: &Node, resource: &str) -> Amount {
         let mut free = node.allocatable.get(resource).copied().unwrap_or_default();
-        free -= self.taken.get(resource).copied().unwrap_or_default();
+        free -= self.taken.iter().find(|it| it.0 == resource).map_or(Amount::ZERO, |it| it.1);
         free
     }
 
@@ -73,7 +74,7 @@ impl Room {
                 let cards = usize::try_from(amount.0.div_ceil(1000)).unwrap_or(usize::MAX);
                 room.to_mut().take(kit.idle_cards(&self.devices, resource).take(cards));
             } else {
-                *room.to_mut().taken.entry(resource.clone()).or_default() += *amount;
+                room.to_mut().charge(resource, *amount);
             }
         }
         room
@@ -133,14 +134,16 @@ impl Room {
     }
 
     pub fn add<'a>(&mut self, amounts: impl Iterator<Item = (&'a String, Amount)>, ports: &[Port], who: &Arc<Company>) {
-        for (resource, amount) in amounts {
-            match self.taken.get_mut(resource) {
-                Some(sum) => *sum += amount,
-                None => _ = self.taken.insert(resource.clone(), amount),
-            }
-        }
+        amounts.for_each(|(resource, amount)| self.charge(resource, amount));
         self.ports.extend_from_slice(ports);
         self.residents.push(who.clone());
+    }
+
+    fn charge(&mut self, resource: &str, amount: Amount) {
+        match self.taken.iter_mut().find(|it| it.0 == resource) {
+            Some(sum) => sum.1 += amount,
+            None => self.taken.push((resource.into(), amount)),
+        }
     }
 
     pub fn take(&mut self, takes: impl IntoIterator<Item = Take>) {

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::{Book, Cluster, Wish, allocator::Rails, kit::Gap, place::layers, room::Miss};
+use super::{Book, Cluster, Wish, allocator::Rails, counts::Counts, kit::Gap, room::Miss, trial::layers};
 use crate::{Amount, Key, Reach};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -70,6 +70,7 @@ impl Cluster {
     fn lack(&mut self, wish: &Wish, book: Book) -> Option<Lack> {
         let (key, needs) = (self.prepare(&wish.ask.needs, Rails::MAX, book), &wish.ask.needs);
         let tree = wish.topology.is_binding().then(|| self.tree(&wish.levels));
+        tree.iter().for_each(|tree| self.sum(&key, tree));
         let view = &self.views[&key];
         if view.total == 0 {
             let Some(&(miss, Reverse(node))) = view.misses.last() else { return Some(Lack::NoNode) };
@@ -89,7 +90,8 @@ impl Cluster {
         let (mut most, mut domain) = (view.total, None);
         if let Some(tree) = tree {
             let level = if let Reach::Required(level) = &wish.topology.reach { Some(level) } else { None };
-            let room = |it| (tree.room(it, &|id| (view.count(id), 0), &layers(wish, &tree).0), Reverse(it.index));
+            let (counts, layers) = (Counts::new(view, [].into_iter(), None), layers(wish, &tree).0);
+            let room = |it| (tree.room(it, &counts, &layers), Reverse(it.index));
             let best = tree.domains(level.map_or(0, |it| tree.depth_of(it))).max_by_key(|it| room(*it))?;
             let labels = &self.sites[tree.nodes(best)[0]].node.as_ref()?.labels;
             (most, domain) = (room(best).0, level.map(|it| (it.clone(), labels.get(it).cloned().unwrap_or_default())));

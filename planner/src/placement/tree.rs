@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, ops::Range};
 
-use super::{NodeId, site::Site};
+use super::{NodeId, counts::Counts, site::Site};
 
 /// Depth 0 is the whole cluster, then come the topology's levels, and last the nodes.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,8 +22,6 @@ pub struct Tree {
     starts: Vec<Vec<(usize, usize)>>,
 }
 
-/// How many pods fit on each node, with what decides between nodes on which as many fit.
-pub type Counts<'a> = dyn Fn(NodeId) -> (u32, u128) + 'a;
 /// The depth and the size of each layer of slices.
 pub type Layers = [(usize, u64)];
 
@@ -68,7 +66,7 @@ impl Tree {
         (0..self.starts[depth].len() - 1).map(move |index| Domain { depth, index })
     }
 
-    fn range(&self, Domain { depth, index }: Domain) -> Range<usize> {
+    pub fn range(&self, Domain { depth, index }: Domain) -> Range<usize> {
         self.starts[depth][index].0..self.starts[depth][index + 1].0
     }
 
@@ -82,14 +80,7 @@ impl Tree {
         Some(Domain { depth, index: self.starts[depth].partition_point(|it| it.0 <= place) - 1 })
     }
 
-    /// Those at a depth that are in `outer`; or `outer` itself, if that is deeper.
-    pub fn inside(&self, outer: Domain, depth: usize) -> impl Iterator<Item = Domain> + use<> {
-        let (range, depth) = (self.range(outer), depth.max(outer.depth));
-        let [first, end] = [range.start, range.end].map(|at| self.starts[depth].partition_point(|it| it.0 < at));
-        (first..end).map(move |index| Domain { depth, index })
-    }
-
-    fn children(&self, Domain { depth, index }: Domain) -> impl Iterator<Item = Domain> + use<> {
+    pub fn children(&self, Domain { depth, index }: Domain) -> impl Iterator<Item = Domain> + use<> {
         let starts = &self.starts[depth];
         (starts[index].1..starts[index + 1].1).map(move |index| Domain { depth: depth + 1, index })
     }
@@ -98,7 +89,7 @@ impl Tree {
     pub fn room(&self, domain: Domain, counts: &Counts<'_>, layers: &Layers) -> u64 {
         let sum = match layers.iter().any(|it| it.0 > domain.depth) {
             true => self.children(domain).map(|it| self.room(it, counts, layers)).sum(),
-            false => self.nodes(domain).iter().map(|it| u64::from(counts(*it).0)).sum(),
+            false => counts.within(domain),
         };
         layers.iter().filter(|it| it.0 == domain.depth).fold(sum, |sum, (_, size)| sum - sum % size)
     }
@@ -108,8 +99,9 @@ impl Tree {
         if domain.depth == self.leaf_depth() {
             return out.extend((0..pods).map(|_| self.nodes(domain)[0]));
         }
-        let rank = |it: Domain| (Reverse(self.room(it, counts, layers)), counts(self.nodes(it)[0]).1, it.index);
-        let mut children = Vec::from_iter(self.children(domain).map(rank).filter(|it| it.0.0 > 0));
+        let rank = |it: Domain| (Reverse(self.room(it, counts, layers)), counts.on(self.nodes(it)[0]).1, it.index);
+        let mut children =
+            Vec::from_iter(counts.likely(domain, domain.depth + 1, 1).into_iter().map(rank).filter(|it| it.0.0 > 0));
         children.sort_unstable();
         for at in 0..children.len() {
             let holds_all = children[at..].iter().take_while(|it| it.0.0 >= pods).min_by_key(|it| it.0.0);

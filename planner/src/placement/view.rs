@@ -5,6 +5,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 use super::{
     Book, NodeId,
     allocator::Rails,
+    counts::Sums,
     kit::Kit,
     room::{Miss, Room, is_eligible, is_selected, is_tolerated},
     site::Site,
@@ -22,6 +23,8 @@ pub struct View {
     pub fits: BTreeSet<(Amount, u32, NodeId)>,
     pub misses: BTreeSet<(Miss, Reverse<NodeId>)>,
     pub total: u64,
+    /// For the tree that was last asked about.
+    pub sums: Option<Sums>,
     /// How much of the cluster's log it has seen, if any.
     pub seen: Option<u64>,
     pub last_use: u64,
@@ -52,6 +55,8 @@ impl View {
         if self.verdicts.len() <= node {
             self.verdicts.resize(node + 1, None);
         }
+        let [before, after] = [self.count(node), new.and_then(Result::ok).map_or(0, |it| it.1)];
+        self.sums.iter_mut().filter(|_| before != after).for_each(|it| it.change(node, before, after));
         match std::mem::replace(&mut self.verdicts[node], new) {
             old if old == new => return,
             Some(Ok((idle, count))) => {

@@ -10,19 +10,19 @@ use std::{
 };
 
 use crate::{
-    backlog::Rank,
+    backlog::Place,
     quota::{Book, Forest, Load, NodeId, Share},
 };
 
 pub struct Entrant {
     pub node: NodeId,
-    pub rank: Rank,
+    pub place: Place,
     pub load: Load,
     pub reach: usize,
 }
 
 /// The least wins.
-type Standing = (usize, Share, Rank);
+type Standing = (usize, Share, Place);
 
 pub struct Bracket {
     is_fair: bool,
@@ -68,9 +68,9 @@ impl Bracket {
             let load = below.fold(entrant.load.clone(), |load, it| forest.passed_up(it, &load));
             let asked = Load::from_iter(load.iter().copied().filter(|it| entrant.load.get(it.0) > Some(0)));
             let share = forest.share(Book::Soon, node, &load).unwrap_or_default();
-            (usize::from(!forest.holds(node, &asked)), share, entrant.rank.clone())
+            (usize::from(!forest.holds(node, &asked)), share, entrant.place)
         } else {
-            (entrant.reach, Share::default(), entrant.rank.clone())
+            (entrant.reach, Share::default(), entrant.place)
         };
         self.heats.entry(parent).or_default().insert((standing, node));
     }

@@ -1,6 +1,6 @@
 //! Carries a proposal out: its victims are evicted, and its workload is admitted or promised the quota.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
     Planner,
@@ -54,7 +54,7 @@ impl Planner {
     pub(super) fn spare_needless(&mut self) -> bool {
         let evicted = self.decisions.iter().filter(|it| matches!(it.1, Decision::Preempt(_)));
         let mut any = false;
-        for key in Vec::from_iter(evicted.map(|it| it.0.clone())) {
+        for key in BTreeSet::from_iter(evicted.map(|it| it.0.clone())) {
             let Some(Hold { tenant, preemptor: Some(by), .. }) = self.workloads[&key].hold() else { continue };
             // It may be in the way of a place, whatever the quota.
             if self.workloads.get(&by.workload).and_then(Entry::hold).is_some_and(|it| it.nodes().is_some()) {

@@ -18,22 +18,25 @@ mod wake;
 mod workloads;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     mem,
     sync::Arc,
 };
 
+use foldhash::HashMap;
 use workloads::Entry;
 
 use crate::{
-    Changes, Cohort, Decision, Event, Flavor, Key, Settings, Time,
+    Changes, Cohort, Decision, Event, Flavor, Key, Settings, Shelf, Time,
     backlog::Rank,
     budget::Meter,
-    pool::{Local, Pool},
+    pool::{Local, Pool, Pools},
     quota::{Forest, Name, SlotId, Slots},
+    search::Sketch,
     terrain::Terrain,
 };
 
+/// Nothing may depend on the order of a hash map.
 #[derive(Default)]
 pub struct Planner {
     settings: Settings,
@@ -41,16 +44,16 @@ pub struct Planner {
     flavors: BTreeMap<String, Arc<Flavor>>,
     checks: BTreeMap<String, bool>,
     cohorts: BTreeMap<Name, Cohort>,
-    pools: BTreeMap<Name, Pool>,
-    locals: BTreeMap<Key, Local>,
+    pools: Pools,
+    locals: HashMap<Key, Local>,
     slots: Slots,
     forest: Forest,
     terrain: Terrain,
+    sketches: Shelf<Sketch>,
     /// The queues in which something may wait for room.
     roomless: BTreeSet<Name>,
-    heads: BTreeMap<Name, earmarks::Head>,
+    heads: HashMap<Name, earmarks::Head>,
     next_earmark: Option<Time>,
-    /// Nothing may depend on its order.
     workloads: HashMap<Arc<Key>, Entry>,
     promises: BTreeMap<Rank, promises::Promise>,
     /// The strict queues whose heads keep others from quota.
@@ -58,7 +61,7 @@ pub struct Planner {
     /// By the workload that is being replaced.
     successors: BTreeMap<Key, Arc<Key>>,
     /// How often each workload has lost quota or a promise since work last ended, or a queue was changed.
-    losses: BTreeMap<Arc<Key>, u8>,
+    losses: HashMap<Arc<Key>, u8>,
     /// How many admitted workloads have pods that are not ready.
     unready: usize,
     arrivals: u64,
@@ -67,7 +70,7 @@ pub struct Planner {
     vigil: vigil::Vigil,
     clock: clock::Clock,
     /// A later event about a workload withdraws its own.
-    decisions: BTreeMap<Arc<Key>, Decision>,
+    decisions: HashMap<Arc<Key>, Decision>,
     changes: Changes,
 }
 
@@ -78,9 +81,11 @@ struct Marks {
     edited_queues: BTreeSet<Name>,
     edited_cohorts: BTreeSet<Name>,
     /// The queues to visit, and whether every shape is to be tried or only those with new members.
-    due: BTreeMap<Name, bool>,
+    due: HashMap<Name, bool>,
     /// The queues in whose trees quota has come free: in these slots, or in any.
-    freed: BTreeMap<Name, Option<BTreeSet<SlotId>>>,
+    freed: HashMap<Name, Option<BTreeSet<SlotId>>>,
+    /// The namespaces whose labels have changed.
+    relabelled: BTreeSet<String>,
     stirred: seats::Stir,
 }
 
@@ -148,6 +153,7 @@ impl Planner {
         if self.marks.is_stale() {
             self.replant();
         }
+        self.follow_namespaces();
         self.follow_clock();
         self.grant_allowance();
         self.review_earmarks();
@@ -156,28 +162,30 @@ impl Planner {
         self.terrain.cluster.settle();
         self.terrain.cluster.prepare_market(self.flavors.values().flat_map(|it| it.node_labels.keys()));
         self.read_meters();
-        mem::take(&mut self.decisions)
-            .into_iter()
-            .map(|(key, decision)| (Arc::unwrap_or_clone(key), decision))
-            .collect()
+        let decisions = mem::take(&mut self.decisions).into_iter();
+        let mut decisions = Vec::from_iter(decisions.map(|(key, it)| (Arc::unwrap_or_clone(key), it)));
+        decisions.sort_unstable_by(|one, other| one.0.cmp(&other.0));
+        decisions
     }
 
     /// The pool of that name, marked to be reported.
     fn pool(&mut self, name: &str) -> (Name, &mut Pool) {
-        let name = self.pools.get_key_value(name).map(|(name, _)| name.clone()).unwrap_or_else(|| {
-            let name = Name::from(name);
-            self.marks.edited_queues.insert(name.clone());
-            name
+        let index = self.pools.get_index_of(name).unwrap_or_else(|| {
+            self.marks.edited_queues.insert(name.into());
+            self.pools.insert_full(name.into(), Pool::default()).0
         });
-        self.changes.cluster_queues.insert(name.clone());
-        (name.clone(), self.pools.entry(name).or_default())
+        let (name, pool) = self.pools.get_index_mut(index).expect("it has just been found");
+        if !mem::replace(&mut pool.has_changed, true) {
+            self.changes.cluster_queues.insert(name.clone());
+        }
+        (name.clone(), pool)
     }
 
     /// The LocalQueue of that name, marked to be reported.
     fn local(&mut self, key: &Key) -> &mut Local {
-        if !self.changes.local_queues.contains(key) {
+        if !self.locals.get(key).is_some_and(|it| it.has_changed) {
             self.changes.local_queues.insert(key.clone());
-            self.locals.entry(key.clone()).or_default();
+            self.locals.entry(key.clone()).or_default().has_changed = true;
         }
         self.locals.get_mut(key).expect("a LocalQueue is forgotten only when its change has been taken")
     }

@@ -7,7 +7,7 @@ use crate::{
     Demand, Reason,
     backlog::{Class, ClassId, Shape},
     quota::Name,
-    search::{Licence, Menu, Outlook, Proposal, Refusal, Seeker, World},
+    search::{Licence, Menu, Outlook, Proposal, Refusal, Seeker, Sketch, World},
 };
 
 /// Kueue's rules can go round: A borrows by preempting B, C takes that from A, and B reclaims from C. So a workload that
@@ -92,17 +92,15 @@ impl Planner {
 
     fn prepare_menu(&mut self, name: &Name, class: ClassId) -> Result<(), Reason> {
         let pool = self.pools.get_mut(name).expect("a pool outlasts a decision");
-        let (Some(spec), Some(Class { shape, menu, .. })) = (&pool.spec, pool.backlog.classes.get_mut(&class)) else {
+        let (Some(spec), Some(Class { shape, menu, sketch, .. })) = (&pool.spec, pool.backlog.classes.get_mut(&class))
+        else {
             unreachable!("the class would be barred");
         };
         let make = || {
-            Menu::new(
-                (name, spec),
-                shape.demand.pod_sets(),
-                (&self.flavors, &self.checks, &mut self.terrain),
-                &mut self.slots,
-            )
-            .map(Arc::new)
+            let (sets, lookups) = (shape.demand.pod_sets(), (&self.flavors, &self.checks, &mut self.terrain));
+            let menu = Menu::new((name, spec), sets, lookups, &mut self.slots)?;
+            *sketch = shape.replaces.is_none().then(|| self.sketches.share(Sketch::new(&menu)));
+            Ok(Arc::new(menu))
         };
         menu.get_or_insert_with(make).as_ref().map(drop).map_err(Reason::clone)
     }

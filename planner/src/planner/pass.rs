@@ -15,13 +15,13 @@ use super::{
 };
 use crate::{
     Decision, Order, Placement, Reason, Victims,
-    backlog::{ClassId, Rank},
+    backlog::{ClassId, Place, Rank},
     quota::{Book, Load, Name, NodeId},
     search::{Proposal, Refusal},
 };
 
 /// The classes of one queue that have yet to be tried, by their LocalQueues' past usage and their first members.
-type Agenda = BTreeMap<(u64, Rank), ClassId>;
+type Agenda = BTreeMap<(u64, Place), ClassId>;
 
 /// What a queue brings to a round.
 #[derive(Default)]
@@ -81,8 +81,8 @@ impl Planner {
                     Turn { nominee, .. } => nominee.as_ref().map(|(class, it)| (class, &it.load, it.reach)),
                 };
                 let Some((class, load, reach)) = entry else { return false };
-                let rank = pool.backlog.classes[class].members.first().expect("a class has members").clone();
-                entrants.push(Entrant { node: pool.node, rank, load: load.clone(), reach });
+                let place = pool.backlog.classes[class].place;
+                entrants.push(Entrant { node: pool.node, place, load: load.clone(), reach });
                 turns.insert(pool.node, (name.clone(), turn));
                 true
             });
@@ -130,7 +130,7 @@ impl Planner {
         let place = |id| {
             let class = pool.backlog.classes.get(&id)?;
             let burden = rules.map_or(0, |rules| self.locals[&class.shape.local_queue].burden(rules));
-            Some(((burden, class.members.first()?.clone()), id))
+            Some(((burden, class.place), id))
         };
         classes.into_iter().filter_map(place).collect()
     }
@@ -138,21 +138,24 @@ impl Planner {
     /// Finds the first class that can start. Those before it leave the agenda, unless the queue is strict.
     fn take_turn(&mut self, name: &Name, agenda: &mut Agenda) -> Turn {
         let (order, mut turn, mut after) = (self.order(name), Turn::default(), None);
-        let promised = self.pools[name].promises.first().filter(|_| order != Order::BestEffort).cloned();
+        let promised = self.pools[name].promises.first().filter(|_| order != Order::BestEffort).map(Rank::place);
         let behind = || Reason::Behind { cluster_queue: name.to_string() };
         while turn.nominee.is_none() {
             let from = after.as_ref().map_or(Bound::Unbounded, Bound::Excluded);
             let Some((place, &class)) = agenda.range((from, Bound::Unbounded)).next() else { break };
-            let place = after.insert(place.clone());
+            let place = after.insert(*place);
             let is_hurried = self.is_hurried(name);
             if is_hurried {
                 self.review.postpone_class(name, class);
             } else {
                 self.review.look(name);
             }
-            let reason = match (self.bar(name, class), &turn.blocked) {
+            // What might bar it is looked at if it wins, or else in its review.
+            let is_familiar = is_hurried && self.pools[name].backlog.classes[&class].is_familiar();
+            let bar = if is_familiar { None } else { self.bar(name, class) };
+            let reason = match (bar, &turn.blocked) {
                 (Some(reason), _) => reason,
-                _ if promised.as_ref().is_some_and(|first| *first < place.1) => behind(),
+                _ if promised.is_some_and(|first| first < place.1) => behind(),
                 (None, Some((head, _))) => {
                     turn.nominee = (order == Order::Backfill).then(|| self.backfill(name, *head, class)).flatten();
                     behind()
@@ -166,6 +169,7 @@ impl Planner {
                     return self
                         .settle_turn(name, Turn { nominee: Some((class, estimate)), is_estimate: true, ..turn });
                 }
+                (None, None) if is_familiar && let Some(reason) = self.bar(name, class) => reason,
                 (None, None) => match self.propose(name, class, !is_hurried) {
                     Ok(proposal) => {
                         return self.settle_turn(name, Turn { nominee: Some((class, proposal)), ..turn });
@@ -174,7 +178,8 @@ impl Planner {
                         self.note_failure(name, class);
                         // A queue that can always take its quota back need not keep others from it.
                         let reclaims = self.pools[name].spec.iter().any(|it| it.preemption.in_cohort == Victims::Any);
-                        turn.blocked = (order != Order::BestEffort).then(|| (class, wanted.filter(|_| !reclaims)));
+                        turn.blocked =
+                            (order != Order::BestEffort).then(|| (class, wanted.filter(|_| !reclaims).map(|it| *it)));
                         reason
                     }
                 },
@@ -262,21 +267,27 @@ impl Planner {
         if has_changed && !self.seems_to_fit(name, class) {
             return false;
         }
-        match self.propose(name, class, false) {
-            Ok(found) if has_changed && found.reach > estimate.reach => return false,
-            Ok(found) => self.start(name, agenda, class, found),
-            Err(Refusal { reason, .. }) => {
-                self.note_failure(name, class);
-                self.park(name, class, &reason);
-                agenda.retain(|_, it| *it != class);
-                return false;
-            }
-        }
-        true
+        let reason = match self.bar(name, class) {
+            Some(reason) => reason,
+            None => match self.propose(name, class, false) {
+                Ok(found) if has_changed && found.reach > estimate.reach => return false,
+                Ok(found) => {
+                    self.start(name, agenda, class, found);
+                    return true;
+                }
+                Err(refusal) => {
+                    self.note_failure(name, class);
+                    refusal.reason
+                }
+            },
+        };
+        self.park(name, class, &reason);
+        agenda.retain(|_, it| *it != class);
+        false
     }
 
     fn start(&mut self, name: &Name, agenda: &mut Agenda, class: ClassId, proposal: Proposal) {
-        let place = agenda.iter().find(|(_, it)| **it == class).map(|(place, _)| place.clone());
+        let place = agenda.iter().find(|(_, it)| **it == class).map(|(place, _)| *place);
         place.and_then(|place| agenda.remove(&place));
         self.enact(name, class, proposal);
         // An admission adds to its LocalQueue's past usage.

@@ -13,14 +13,19 @@ impl Planner {
         if self.terrain.cluster.namespaces.get(&name) == labels.as_ref() {
             return;
         }
-        let locals = self.locals.range(Key::new(&name, "")..).take_while(|(key, _)| key.namespace == name);
-        for spec in locals.filter_map(|(_, local)| local.spec.as_ref()) {
-            self.marks.visit(&spec.cluster_queue.as_str().into(), true);
-        }
+        self.marks.relabelled.insert(name.clone());
         match labels {
             Some(labels) => self.terrain.cluster.namespaces.insert(name, labels),
             None => self.terrain.cluster.namespaces.remove(&name),
         };
+    }
+
+    pub(super) fn follow_namespaces(&mut self) {
+        let relabelled = mem::take(&mut self.marks.relabelled);
+        let locals = self.locals.iter().take_while(|_| !relabelled.is_empty());
+        for spec in locals.filter(|it| relabelled.contains(&it.0.namespace)).filter_map(|it| it.1.spec.as_ref()) {
+            self.marks.visit(&spec.cluster_queue.as_str().into(), true);
+        }
     }
 
     pub(super) fn set_flavor(&mut self, name: String, flavor: Option<Flavor>) {
@@ -68,7 +73,8 @@ impl Planner {
         if local.spec == spec {
             return;
         }
-        let entries = Vec::from_iter(local.waiting.clone().iter().filter_map(|workload| self.replace(workload, None)));
+        let entries =
+            Vec::from_iter(local.waiting.clone().values().filter_map(|workload| self.replace(workload, None)));
         let local = self.local(&key);
         if spec.is_none() {
             (local.past_usage, local.sampled, local.account.meter) = Default::default();
@@ -92,6 +98,7 @@ impl Planner {
         self.pools.retain(|_, it| {
             it.spec.is_some() || !it.local_queues.is_empty() || it.account.reserving + it.promises.len() > 0
         });
+        self.pools.sort_keys();
         self.changes.cohorts.extend(self.forest.cohorts().keys().cloned());
         let specs = self.pools.iter().map(|(name, pool)| (name, pool.spec.as_ref().map(|spec| &spec.member)));
         self.forest = Forest::new(specs, &self.cohorts, &mut self.slots);
@@ -113,7 +120,7 @@ impl Planner {
         );
         for name in queues {
             let Some(pool) = self.pools.get_mut(&name) else { continue };
-            pool.backlog.classes.values_mut().for_each(|class| class.menu = None);
+            pool.backlog.classes.values_mut().for_each(|class| (class.menu, class.sketch) = (None, None));
             pool.tenants.values().for_each(|tenant| self.clock.expect_maturity(tenant, pool.spec.as_deref(), self.now));
             self.changes.local_queues.extend(pool.local_queues.iter().cloned());
             self.clock.to_meter.insert(Key::new("", &*name));

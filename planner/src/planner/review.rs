@@ -11,11 +11,13 @@ use std::{
     time::Duration,
 };
 
+use foldhash::HashSet;
+
 use super::Planner;
 use crate::{Time, backlog::ClassId, quota::Name};
 
 /// A step is about a microsecond of work.
-const USUAL_EFFORT: usize = 2000;
+const USUAL_EFFORT: usize = 1000;
 /// So that a large batch of events has more.
 const EFFORT_PER_QUEUE: usize = 8;
 const STEPS_TO_LOOK: usize = 2;
@@ -26,9 +28,9 @@ const REST_PER_STEP: Duration = Duration::from_micros(4);
 pub(super) struct Review {
     allowance: usize,
     spent: usize,
-    heard: BTreeSet<Name>,
+    heard: HashSet<Name>,
     line: VecDeque<Name>,
-    in_line: BTreeSet<Name>,
+    in_line: HashSet<Name>,
     /// The queue whose turn it is, and the classes that it has not got to.
     turn: Option<(Name, BTreeSet<ClassId>)>,
     is_under_way: bool,
@@ -133,7 +135,7 @@ impl Planner {
         let classes = mem::take(left);
         self.pools.get_mut(name).into_iter().for_each(|it| it.backlog.wake(&classes));
         self.marks.visit(name, false);
-        (*heard, *owed) = ([name.clone()].into(), Some(name.clone()));
+        (*heard, *owed) = (HashSet::from_iter([name.clone()]), Some(name.clone()));
         Some(())
     }
 }

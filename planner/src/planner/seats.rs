@@ -31,11 +31,15 @@ impl Plan {
         (admission.placement != Placement::Unchecked)
             .then(|| Self { admission: admission.clone(), sets: sets.into(), is_moving }.into())
     }
+
+    fn nodes(&self) -> Option<&Vec<Vec<Name>>> {
+        if let Placement::Nodes(nodes) = &self.admission.placement { Some(nodes) } else { None }
+    }
 }
 
 impl Hold {
     pub fn nodes(&self) -> Option<&Vec<Vec<Name>>> {
-        if let Placement::Nodes(nodes) = &self.plan.as_ref()?.admission.placement { Some(nodes) } else { None }
+        self.plan.as_ref()?.nodes()
     }
 }
 
@@ -83,13 +87,11 @@ impl Planner {
         let holds =
             Vec::from_iter(hold.replaces.iter().chain(line).filter_map(hold_of).filter(|it| it.tenant.gang == gang));
         let is_leaving = (!holds.is_empty()).then(|| holds.iter().all(|it| !it.is_in(quota::Book::Soon)));
-        let seated = holds.into_iter().rfind(|it| it.nodes().is_some()).cloned();
-        let wishes = seated.iter().filter_map(|it| it.plan.as_ref()).flat_map(|plan| self.wishes(plan));
-        let sets = Vec::from_iter(wishes.zip(seated.iter().filter_map(Hold::nodes).flatten().map(|it| &it[..])));
-        let tenure = seated.as_ref().map_or_else(Tenure::default, |it| Tenure {
-            since: it.tenant.since,
-            is_moving: it.plan.iter().any(|it| it.is_moving),
-        });
+        let seated = holds.into_iter().rfind(|it| it.nodes().is_some());
+        let seated = seated.and_then(|it| Some((it.plan.clone()?, it.tenant.since)));
+        let sets = seated.as_ref().map_or_else(Vec::new, |it| self.seating(&it.0));
+        let tenure =
+            seated.as_ref().map_or_else(Tenure::default, |it| Tenure { since: it.1, is_moving: it.0.is_moving });
         let cluster = &mut self.terrain.cluster;
         let has_freed = cluster.set_gang(&gang, sets, tenure);
         let is_going = is_leaving.is_some_and(|it| cluster.set_leaving(&gang, it) && it);
@@ -102,16 +104,17 @@ impl Planner {
 
     /// For a workload that waits. The seats start out as leaving.
     pub(super) fn suppose_seats(&mut self, key: &Arc<Key>, plan: Option<&Plan>) {
-        let nodes =
-            plan.and_then(|it| if let Placement::Nodes(nodes) = &it.admission.placement { Some(nodes) } else { None });
-        let wishes = plan.into_iter().flat_map(|plan| self.wishes(plan));
-        let sets = Vec::from_iter(wishes.zip(nodes.into_iter().flatten().map(|it| &it[..])));
+        let sets = plan.map_or_else(Vec::new, |it| self.seating(it));
         self.terrain.cluster.set_gang(key, sets, Tenure::default());
         self.terrain.cluster.set_leaving(key, plan.is_some());
     }
 
+    fn seating<'a>(&mut self, plan: &'a Plan) -> Vec<(Wish, &'a [Name])> {
+        self.wishes(plan).into_iter().zip(plan.nodes().into_iter().flatten().map(|it| &it[..])).collect()
+    }
+
     /// In the order of the admission's sets.
-    fn wishes(&self, Plan { admission, sets, .. }: &Plan) -> Vec<Wish> {
+    fn wishes(&mut self, Plan { admission, sets, .. }: &Plan) -> Vec<Wish> {
         let wish = |it: &crate::Assignment| {
             let unknown = PodSet { name: it.pod_set.clone(), ..PodSet::default() };
             let names = BTreeSet::from_iter(it.usage.iter().map(|it| &it.0.flavor));
@@ -175,7 +178,7 @@ impl Planner {
         let older =
             self.workloads.get(workload)?.hold().filter(|it| it.nodes().is_none()).and_then(|it| it.replaces.clone());
         let inherited = older.and_then(|it| self.kept_seats(&it));
-        let hold = self.workloads.get(workload)?.hold()?;
+        let hold = self.workloads.get(workload)?.hold()?.clone();
         let (mut wishes, cluster) = (self.wishes(hold.plan.as_ref()?), &mut self.terrain.cluster);
         let keep = |set, all: &Vec<Name>| {
             Vec::from_iter(

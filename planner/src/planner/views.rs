@@ -13,12 +13,15 @@ impl Planner {
     /// Call it, and ask for reports, after a decision.
     pub fn take_changes(&mut self) -> Changes {
         let mut changes = mem::take(&mut self.changes);
-        for pool in changes.cluster_queues.iter().filter_map(|name| self.pools.get(name)) {
+        for name in &changes.cluster_queues {
+            let Some(pool) = self.pools.get_mut(name) else { continue };
+            pool.has_changed = false;
             changes.cohorts.extend(self.forest.path(pool.node).skip(1).map(|node| self.forest[node].name.clone()));
         }
         for key in &changes.local_queues {
-            if self.locals.get(key).is_some_and(|it| it.spec.is_none() && it.waiting.len() + it.account.reserving == 0)
-            {
+            let Some(local) = self.locals.get_mut(key) else { continue };
+            local.has_changed = false;
+            if local.spec.is_none() && local.waiting.len() + local.account.reserving == 0 {
                 self.locals.remove(key);
             }
         }
@@ -64,7 +67,8 @@ impl Planner {
         let inactive = self.feeds(key).and_then(|name| self.open(name)).err();
         let pool = self.pools.get(&*spec.cluster_queue).filter(|_| inactive.is_none());
         let is_strict = pool.iter().flat_map(|pool| &pool.spec).any(|spec| spec.order != Order::BestEffort);
-        let promised = pool.iter().flat_map(|pool| &pool.promises).filter(|rank| local.waiting.contains(&rank.key));
+        let promised =
+            pool.iter().flat_map(|pool| &pool.promises).filter(|rank| local.waiting.contains_key(&rank.arrival));
         Some(QueueReport {
             inactive,
             pending: local.waiting.len(),

@@ -9,7 +9,8 @@ use crate::{
     Needs,
     backlog::{Class, ClassId},
     quota::{Book, Forest, Load, Name, NodeId},
-    search::{Choice, Proposal},
+    search::{Proposal, Serving},
+    shelf::Shared,
     terrain::Terrain,
 };
 
@@ -54,37 +55,29 @@ impl Lookout<'_> {
 
     /// Only its load and its reach, in the first flavors that seem to have it.
     fn estimate(&mut self, class: &Class) -> Option<Proposal> {
-        let (menu, mut load) =
-            (class.menu.as_ref()?.as_ref().ok().filter(|_| class.shape.replaces.is_none())?, Load::default());
-        for course in &menu.courses {
-            let choice = course.options.iter().find(|it| self.room_in(it, course.fewest) > 0)?;
-            choice.amounts(course.fewest).for_each(|(slot, amount)| load.add(slot, amount));
+        let mut load = Load::default();
+        for options in &class.sketch.as_ref()?.0 {
+            let serving = options.iter().find(|it| self.room_in(it) > 0)?;
+            serving.load.iter().for_each(|&(slot, amount)| load.add(slot, amount));
         }
         Some(Proposal { reach: self.forest.reach(self.queue, &load), load, ..Proposal::default() })
     }
 
     /// For how many pods of its tightest set, in the flavors that have the quota and room for them all.
     fn room(&mut self, class: &Class) -> u64 {
-        let menu = match &class.menu {
-            Some(Ok(menu)) if class.shape.replaces.is_none() => menu,
-            Some(Err(_)) if class.reason.is_some() => return 0,
-            _ => return ENDLESS,
+        let Some(sketch) = &class.sketch else {
+            return if matches!(class.menu, Some(Err(_))) && class.reason.is_some() { 0 } else { ENDLESS };
         };
-        let rooms = menu.courses.iter().map(|course| {
-            let each = course.options.iter().map(|it| self.room_in(it, course.fewest));
-            each.fold(0, u64::saturating_add)
-        });
+        let rooms = sketch.0.iter().map(|all| all.iter().map(|it| self.room_in(it)).fold(0, u64::saturating_add));
         rooms.min().unwrap_or(ENDLESS)
     }
 
-    fn room_in(&mut self, choice: &Choice, pods: u32) -> u64 {
-        let has = |book| choice.amounts(pods).all(|it| it.1 <= self.forest.available(book, self.queue, it.0));
-        if choice.unsuitable.is_some() || !has(Book::Soon) || !has(Book::Now) {
+    fn room_in(&mut self, &Serving { ref load, pods, ref needs, ref elastic }: &Serving) -> u64 {
+        if ![Book::Soon, Book::Now].into_iter().all(|book| self.forest.fits(book, self.queue, load)) {
             return 0;
         }
-        let may_grow = |is_elastic| is_elastic && !self.terrain.scaling.contains_key(&choice.name);
-        let wish = choice.wish.as_ref().filter(|it| pods > 0 && !choice.is_checked && !may_grow(it.policy.is_elastic));
-        let Some(needs) = wish.map(|it| &it.ask.needs) else { return ENDLESS };
+        let may_grow = elastic.as_ref().is_some_and(|it| !self.terrain.scaling.contains_key(it));
+        let Some(Shared(needs)) = needs.as_ref().filter(|_| !may_grow) else { return ENDLESS };
         let Some(room) = self.terrain.cluster.room_for(needs) else { return ENDLESS };
         let kind = self.vigil.kinds.entry(Arc::as_ptr(needs).addr());
         let trees = &mut kind.or_insert_with(|| Kind { needs: needs.clone(), trees: BTreeMap::new() }).trees;

@@ -49,28 +49,31 @@ impl Planner {
         }
         let mut trees = BTreeMap::from_iter(freed.keys().map(|root| (*root, BTreeMap::new())));
         let marked = mem::take(&mut self.marks.due);
-        let woken = freed.keys().flat_map(|root| self.forest.queues_under(*root)).map(|name| (name, &false));
-        for (name, all) in marked.iter().chain(woken) {
-            let Some(pool) = self.pools.get_mut(name) else { continue };
+        let marked = BTreeMap::from_iter(marked.iter().filter_map(|it| Some((self.pools.get(it.0)?.node, *it.1))));
+        let woken = freed.keys().flat_map(|root| self.forest.queue_ids_under(*root));
+        let woken = woken.filter(|it| !marked.contains_key(it)).map(|it| (it, None));
+        for (node, mark) in marked.iter().map(|it| (*it.0, Some(*it.1))).chain(woken) {
+            let (name, pool) = (&self.forest[node].name, &mut self.pools[node]);
             let root = self.forest[pool.node].root;
-            let slots = if *all { Some(&None) } else { freed.get(&root) };
+            let slots = if mark == Some(true) { Some(&None) } else { freed.get(&root) };
             let is_helped = |class: &Class| match (slots, &class.menu) {
                 (Some(Some(slots)), Some(menu)) => menu.as_ref().is_ok_and(|menu| menu.has_any(slots)),
                 _ => true,
             };
-            let mut due = pool.backlog.due(slots.map(|_| &is_helped as _));
-            if !due.is_empty() && self.review.hurries(name) {
+            let (is_hurried, mut counted) = (self.review.hurries(name), 0);
+            let (forest, terrain, vigil) = (&self.forest, &mut self.terrain, &mut self.vigil);
+            let mut lookout = Lookout { forest, terrain, vigil, queue: pool.node };
+            let due = pool.backlog.due(slots.map(|_| &is_helped as _), |class| {
+                counted += usize::from(is_hurried);
+                !is_hurried || class.has_untold() || lookout.seems_to_fit(class)
+            });
+            if counted > 0 {
                 self.review.postpone(name);
-                self.review.spend(due.len() / CLASSES_PER_STEP);
-                let (forest, terrain, vigil) = (&self.forest, &mut self.terrain, &mut self.vigil);
-                let mut lookout = Lookout { forest, terrain, vigil, queue: pool.node };
-                due.retain(|id| {
-                    pool.backlog.classes.get_mut(id).is_some_and(|it| it.has_untold() || lookout.seems_to_fit(it))
-                });
+                self.review.spend(counted / CLASSES_PER_STEP);
             }
             let tree = trees.entry(root).or_default();
-            if !due.is_empty() || marked.contains_key(name) {
-                tree.entry(name.clone()).or_insert_with(BTreeSet::new).extend(due);
+            if !due.is_empty() || mark.is_some() {
+                tree.insert(name.clone(), due);
             }
         }
         trees

@@ -1,6 +1,6 @@
 //! Where each workload stands. [`Planner::replace`] is the one way to change that, and keeps every sum and index true.
 
-use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
+use std::{cmp::Reverse, sync::Arc};
 
 use super::{
     Planner,
@@ -255,7 +255,7 @@ impl Planner {
         if hold.is_in(Book::Now) {
             local.account.count(&tenant.load, admitted, sign);
         } else {
-            toggle(&mut local.waiting, &rank.key, sign);
+            local.count_waiting(rank, sign);
         }
         if local.spec.as_ref().is_some_and(|spec| spec.budget.is_some()) {
             self.clock.to_meter.insert(tenant.local_queue.clone());
@@ -269,7 +269,8 @@ impl Planner {
         if hold.is_in(Book::Now) {
             pool.account.count(&tenant.load, admitted, sign);
         } else {
-            toggle(&mut pool.promises, rank, sign);
+            pool.promises.remove(rank);
+            pool.promises.extend((sign > 0).then(|| rank.clone()));
             self.promises.remove(rank);
             self.promises.extend((sign > 0).then(|| (rank.clone(), Promise::of(hold, self.now))));
         }
@@ -291,7 +292,7 @@ impl Planner {
     }
 
     fn count_waiting(&mut self, rank: &Rank, shape: &mut Arc<Shape>, sign: i8) {
-        toggle(&mut self.local(&shape.local_queue).waiting, &rank.key, sign);
+        self.local(&shape.local_queue).count_waiting(rank, sign);
         match self.feeds(&shape.local_queue).map(str::to_owned) {
             Ok(queue) => {
                 let (name, pool) = self.pool(&queue);
@@ -307,13 +308,5 @@ impl Planner {
             }
             Err(_) => {}
         }
-    }
-}
-
-fn toggle<T: Ord + Clone>(set: &mut BTreeSet<T>, item: &T, sign: i8) {
-    if sign > 0 {
-        set.insert(item.clone());
-    } else {
-        set.remove(item);
     }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use smallvec::SmallVec;
+
 use crate::{Admission, Slot};
 
 pub type SlotId = usize;
@@ -36,8 +38,8 @@ impl Slots {
 }
 
 /// Amounts, each of another slot.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Load(Vec<(SlotId, i128)>);
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Load(SmallVec<[(SlotId, i128); 1]>);
 
 impl Load {
     pub fn iter(&self) -> impl Iterator<Item = &(SlotId, i128)> {

@@ -90,7 +90,7 @@ impl World<'_> {
         seeker: &Seeker<'_>,
         so_far: &Candidate,
         pick: usize,
-        wanted: &mut Option<Load>,
+        wanted: &mut Option<Box<Load>>,
     ) -> Result<Candidate, Vec<Obstacle>> {
         let (Proposal { picks, counts, .. }, node) = (&so_far.proposal, seeker.node);
         let course = &seeker.menu.courses[picks.len()];
@@ -143,7 +143,7 @@ impl World<'_> {
         proposal: Proposal,
         is_short: bool,
         obstacles: &mut Vec<Obstacle>,
-        wanted: &mut Option<Load>,
+        wanted: &mut Option<Box<Load>>,
     ) -> Option<(Cost, Proposal)> {
         let party = self.party(seeker, &proposal.picks, &proposal.counts);
         let book = if seeker.licence == Licence::Supposing { placement::Book::Soon } else { placement::Book::Both };
@@ -178,7 +178,7 @@ impl World<'_> {
         };
         let Some(victims) = victims else {
             if is_short && self.may_preempt_for(seeker, &proposal.load) {
-                wanted.get_or_insert(proposal.load);
+                wanted.get_or_insert_with(|| proposal.load.into());
             }
             // One that lacks quota is told if it could never use it.
             let never =

@@ -90,7 +90,7 @@ impl Menu {
                     Choice {
                         name: name.clone(),
                         unsuitable: unsuitable(&flavor, pod_set, &Labels::new()).or(obstacle),
-                        wish: (has_devices || has_topology).then(|| terrain.shared_wish(pod_set, &flavor)),
+                        wish: (has_devices || has_topology).then(|| terrain.wish(pod_set, pod_set.count, &[&flavor])),
                         is_checked: queue.checks_of(name).next().is_some(),
                         flavor,
                         needs,

@@ -8,22 +8,22 @@ mod menu;
 mod outlook;
 mod preemption;
 mod room;
+mod sketch;
 
-use std::{
-    cell::Cell,
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{cell::Cell, collections::BTreeSet, sync::Arc};
 
-pub use menu::{Choice, Menu};
+use foldhash::HashMap;
+use menu::Choice;
+pub use menu::Menu;
 pub use outlook::Outlook;
+pub use sketch::{Serving, Sketch};
 
 use crate::{
     ClusterQueue, Key, Placement, PodSet, Reason, Right, Settings, Time,
     backlog::Rank,
     placement::Kept,
-    pool::{Local, Pool, Tenant},
-    quota::{Book, Forest, Load, Name, NodeId, Slots},
+    pool::{Local, Pools, Tenant},
+    quota::{Book, Forest, Load, NodeId, Slots},
     terrain::Terrain,
 };
 
@@ -31,8 +31,8 @@ use crate::{
 pub struct World<'a> {
     pub forest: &'a mut Forest,
     pub terrain: &'a mut Terrain,
-    pub pools: &'a BTreeMap<Name, Pool>,
-    pub locals: &'a BTreeMap<Key, Local>,
+    pub pools: &'a Pools,
+    pub locals: &'a HashMap<Key, Local>,
     pub slots: &'a Slots,
     pub settings: &'a Settings,
     pub now: Time,
@@ -95,7 +95,7 @@ pub struct Victim {
 pub struct Refusal {
     pub reason: Reason,
     /// What it lacked only victims for, if anything.
-    pub wanted: Option<Load>,
+    pub wanted: Option<Box<Load>>,
 }
 
 impl World<'_> {

@@ -41,8 +41,8 @@ pub(super) struct Clearing {
 
 impl World<'_> {
     /// `None` for a workload that is admitted on quota alone, or while more must be chosen before it is worth a look.
-    pub(super) fn party(&self, seeker: &Seeker<'_>, picks: &[usize], counts: &[u32]) -> Option<Party> {
-        let (menu, terrain) = (seeker.menu, &*self.terrain);
+    pub(super) fn party(&mut self, seeker: &Seeker<'_>, picks: &[usize], counts: &[u32]) -> Option<Party> {
+        let (menu, terrain) = (seeker.menu, &mut *self.terrain);
         (menu.has_topology || menu.has_devices && terrain.cluster.has_nodes()).then_some(())?;
         let (last, next) = (picks.len().checked_sub(1).map(|it| &menu.courses[it]), menu.courses.get(picks.len()));
         if last.zip(next).is_some_and(|(last, next)| last.pod_set == next.pod_set || last.options.len() == 1) {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use berth_planner::*;
+
 use crate::{placement::*, rig::*};
 
 /// One node, and the queues `q` and `other`, which share no cohort.
@@ -49,4 +51,17 @@ fn room_that_comes_free_is_taken_at_once_by_another_tree_and_in_its_order() {
     let admitted = rig.end("first1").step().into_iter().filter(|it| it.contains('>'));
     assert_eq!(Vec::from_iter(admitted), ["urgent>a"]);
     assert!(rig.planner.queues_behind() > 0);
+}
+
+#[test]
+fn one_that_has_been_barred_since_its_last_search_is_not_admitted_in_a_hurry() {
+    let mut rig = hurried();
+    let namespaces = Some(vec![Requirement { key: "banned".into(), test: Test::DoesNotExist }]);
+    rig.set_queue("other", ClusterQueue { namespaces, ..roomy() });
+    rig.fill("first", 1, &gang(1, 8, |_| ()));
+    crowd(&mut rig, "other");
+    rig.submit("late", Job { queue: "other".into(), ..gang(1, 8, |_| ()) }).step();
+    rig.planner.apply(Event::Namespace("team".into(), Some([("banned".into(), String::new())].into())));
+    let told = rig.end("first1").step();
+    assert!(told.contains(&"late:NamespaceNotSelected".into()), "{told:?}");
 }

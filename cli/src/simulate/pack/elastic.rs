@@ -109,7 +109,7 @@ pub fn run(nodes: &[Machine], list: &[Life], policies: &[Policy], (copies, shift
 
     let (mut bound, mut asked) = (Timeline::default(), [0_u64; 3]);
     for (now, comes, _, size) in &events {
-        let amounts = [u64::from(size.gpus * size.taken()), size.cpu, size.memory];
+        let amounts = [size.demand(), size.cpu, size.memory];
         asked.iter_mut().zip(amounts).for_each(|(sum, it)| *sum = if *comes { *sum + it } else { *sum - it });
         let each = [u64::from(machine.gpus * GPU), machine.cpu, machine.memory];
         bound.set(*now, asked.iter().zip(each).map(|(sum, each)| sum.div_ceil(each.max(1))).max().unwrap_or(0) as f64);

@@ -42,7 +42,7 @@ impl Size {
 impl Free {
     /// Each choice of GPUs that leaves something different.
     fn choices(&self, size: &Size) -> Vec<Vec<u32>> {
-        let fitting = (0..).zip(&self.gpus).filter(|it| *it.1 >= size.taken());
+        let fitting = (0..).zip(&self.gpus).filter(|it| *it.1 >= size.share);
         if self.cpu < size.cpu || self.memory < size.memory || fitting.clone().count() < size.gpus as usize {
             return Vec::new();
         }
@@ -54,7 +54,7 @@ impl Free {
 
     fn after(&self, size: &Size, gpus: &[u32]) -> Self {
         let mut after = Self { cpu: self.cpu - size.cpu, memory: self.memory - size.memory, gpus: self.gpus.clone() };
-        gpus.iter().for_each(|it| after.gpus[*it as usize] -= size.taken());
+        gpus.iter().for_each(|it| after.gpus[*it as usize] -= size.share);
         after
     }
 }
@@ -74,7 +74,7 @@ impl Rival {
     fn fragments(&self, node: &Node, free: &Free) -> f64 {
         let all: u32 = free.gpus.iter().sum();
         let of_size = |((size, part), suits): (&(Size, f64), &bool)| {
-            let small = free.gpus.iter().filter(|it| **it < size.taken());
+            let small = free.gpus.iter().filter(|it| **it < size.share);
             let could_run = *suits
                 && size.gpus > 0
                 && size.cpu <= free.cpu
@@ -140,6 +140,6 @@ impl Placer for Rival {
         let Some((size, spot)) = self.pods.remove(&pod) else { return };
         let Some(Node { free, pods, .. }) = &mut self.nodes[spot.node] else { return };
         (free.cpu, free.memory, *pods) = (free.cpu + size.cpu, free.memory + size.memory, *pods - 1);
-        spot.gpus.iter().for_each(|it| free.gpus[*it as usize] += size.taken());
+        spot.gpus.iter().for_each(|it| free.gpus[*it as usize] += size.share);
     }
 }

@@ -58,19 +58,20 @@ pub fn read(path: &Path, queues: &mut Queues, nodes: &[Machine], faults: &Faults
         }
         let team = Arc::<str>::from(row.text(TEAM).unwrap_or("default"));
         let queue = teams.entry(team.clone()).or_insert_with(|| queues.queue_of(&team)).clone();
+        let time_limit = row.duration(TIME_LIMIT)?;
         Ok(Job {
             queue: queue.ok_or_else(|| {
                 row.fault(TEAM, "add a LocalQueue or a ClusterQueue of that name, or one named default")
             })?,
-            time_limit: row.duration(TIME_LIMIT)?,
+            time_limit,
             priority: priority(row, queues)?,
-            gpus: u64::from(size.gpus) * u64::from(size.taken()),
+            gpus: size.demand(),
             sets: Arc::clone(
                 shapes.entry((size, pods)).or_insert_with_key(|(size, pods)| sets(size, *pods, nodes).into()),
             ),
             team,
             submitted,
-            duration,
+            duration: time_limit.map_or(duration, |it| it.min(duration)),
         })
     })?;
     refuse_serial_dates(path, jobs.iter().map(|it| it.submitted))?;
@@ -99,7 +100,7 @@ fn sets(size: &Size, pods: Option<u32>, nodes: &[Machine]) -> Vec<PodSet> {
         let part = |all: u64| {
             if size.gpus == 0 { all / u64::from(count) } else { all * u64::from(gpus) / u64::from(size.gpus) }
         };
-        let each = Size { cpu: part(size.cpu), memory: part(size.memory), gpus, share: size.taken(), ..size.clone() };
+        let each = Size { cpu: part(size.cpu), memory: part(size.memory), gpus, ..size.clone() };
         let plain = resources(each.cpu, each.memory).into_iter().chain([("pods".into(), Amount::units(1))]);
         let of_gpus = Request::per_pod(GPU_RESOURCE, Amount(each.demand().into()), Uncovered::Refused);
         let requests = plain.map(|(name, it)| Request::per_pod(name, it, Uncovered::Free)).chain([of_gpus]);

@@ -80,7 +80,7 @@ impl Queues {
         match &*kind {
             "ResourceFlavor" => {
                 let object = read(&object)?;
-                digest::patience(&object)?;
+                digest::check_flavor(&object)?;
                 // The nodes are those of the list.
                 self.flavors.insert(name, Flavor { is_elastic: Some(false), ..digest::flavor(&object) });
             }
@@ -128,6 +128,10 @@ impl Queues {
         let fair: Option<_> = decode(&fair).map_err(|why| format!("fairSharing: {why}"))?;
         let past: Option<_> =
             decode(&object["admissionFairSharing"]).map_err(|why| format!("admissionFairSharing: {why}"))?;
+        let is_read =
+            |key: &str| ["apiVersion", "kind", "metadata", "fairSharing", "admissionFairSharing"].contains(&key);
+        let others = object.as_object().into_iter().flat_map(|it| it.keys()).filter(|it| !is_read(it));
+        self.notes.extend(others.map(|key| format!("The Configuration's {key:.64} has no part in the replay.")));
         self.settings = digest::settings(fair.as_ref().filter(|_| is_on), past.as_ref());
         Ok(())
     }
@@ -136,7 +140,7 @@ impl Queues {
     pub fn queue_of(&mut self, team: &str) -> Option<Key> {
         [team, "default"].into_iter().find_map(|name| {
             let by = |is_it: &dyn Fn(&Key) -> bool| self.local_queues.keys().find(|it| is_it(it)).cloned();
-            let local = by(&|it| it.name == name || it.to_string() == name).or_else(|| by(&|it| it.namespace == team));
+            let local = by(&|it| it.name == name || it.to_string() == name).or_else(|| by(&|it| it.namespace == name));
             local.or_else(|| {
                 let queue = LocalQueue {
                     cluster_queue: self.cluster_queues.get(name)?.clone(),

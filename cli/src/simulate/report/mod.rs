@@ -10,6 +10,7 @@ use clap::{Args, ValueEnum};
 pub use timeline::Timeline;
 
 use super::sheet::Faults;
+use crate::page::tame;
 
 #[derive(Args)]
 pub struct Output {
@@ -95,8 +96,6 @@ impl Output {
 }
 
 fn plain(Report { title, tables, notes, .. }: &Report) -> String {
-    // A name from a file could otherwise steer the terminal.
-    let tame = |text: &str| text.replace(char::is_control, " ");
     let mut text = format!("{}\n", tame(title));
     for table @ Table(rows) in tables {
         let column = |at: usize| {

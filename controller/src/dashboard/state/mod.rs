@@ -91,7 +91,7 @@ struct Work {
 
 fn hardware(nodes: &[Node], objects: &Objects) -> Hardware {
     let (nodes, sees_use) =
-        (|| nodes.iter().filter(|it| map::is_shown(it)), !objects.hidden.contains(&Kind::ResourceClaim));
+        (|| nodes.iter().filter(|it| it.is_notable()), !objects.hidden.contains(&Kind::ResourceClaim));
     let cards = || nodes().flat_map(|it| &it.accelerators);
     let loads = Vec::from_iter(cards().filter_map(|it| it.load).map(f64::from));
     Hardware {

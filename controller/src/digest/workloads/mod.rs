@@ -2,10 +2,7 @@
 
 mod shape;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use berth_api::{
     kueue,
@@ -35,27 +32,6 @@ pub const MOST_PODS: u32 = 150_000;
 /// Still to be priced: what that depends on can change while they wait.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Sets(Result<Box<[Set]>, String>);
-
-/// Has the workloads of a sweep share one copy of their sets, which are most of what is kept of them.
-#[derive(Default)]
-pub struct Shelf {
-    all: BTreeSet<Arc<Sets>>,
-    /// When unused ones were last thrown out.
-    kept: usize,
-}
-
-impl Shelf {
-    pub fn share(&mut self, sets: &mut Arc<Sets>) {
-        if let Some(known) = self.all.get(sets) {
-            return sets.clone_from(known);
-        }
-        if self.all.len() >= 2 * self.kept {
-            self.all.retain(|it| Arc::strong_count(it) > 1);
-            self.kept = self.all.len();
-        }
-        self.all.insert(sets.clone());
-    }
-}
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Set {

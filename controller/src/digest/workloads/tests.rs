@@ -122,18 +122,14 @@ fn the_quota_of_pods_that_have_ended_is_free() {
 }
 
 #[test]
-fn like_sets_are_kept_once_and_not_for_long_after_their_last_use() {
-    let mut shelf = Shelf::default();
-    let mut shared = |cpu: u32, argument: &str| {
+fn sets_that_differ_only_in_what_costs_nothing_are_equal() {
+    let sets = |cpu: u32, argument: &str| {
         let container = json!({ "name": "main", "args": [argument], "resources": { "requests": { "cpu": cpu } } });
         let spec = json!({ "podSets": [{ "template": { "spec": { "containers": [container] } } }] });
-        let mut sets = Arc::new(Sets::new(&from_value(json!({ "metadata": {}, "spec": spec })).unwrap()));
+        let sets = Sets::new(&from_value(json!({ "metadata": {}, "spec": spec })).unwrap());
         sets.check().unwrap();
-        shelf.share(&mut sets);
         sets
     };
-    let first = shared(1, "--seed=1");
-    (2..100).for_each(|cpu| assert!(!Arc::ptr_eq(&first, &shared(cpu, "--seed=1"))));
-    assert!(Arc::ptr_eq(&first, &shared(1, "--seed=2")));
-    assert!(shelf.all.len() <= 2);
+    assert!(sets(1, "--seed=1") == sets(1, "--seed=2"));
+    assert!(sets(1, "--seed=1") != sets(2, "--seed=1"));
 }

@@ -84,17 +84,25 @@ pub fn id(pod: &Pod) -> JobId {
     }
 }
 
+/// If a group's pods are thought to have its name in a label, they are first asked for by that.
+pub async fn list(client: &kube::Client, job: &JobId, are_labelled: bool) -> kube::Result<Vec<Pod>> {
+    let (api, name) = (Api::<Pod>::namespaced(client.clone(), &job.key.namespace), &job.key.name);
+    let mut pods = Vec::new();
+    if job.kind != GROUP {
+        pods.extend(api.get_opt(name).await?);
+    } else if are_labelled && name.len() <= MAX_LABEL_VALUE {
+        pods.extend(api.list(&ListParams::default().labels(&format!("{SELECTOR},{GROUP_LABEL}={name}"))).await?);
+    }
+    if job.kind == GROUP && pods.is_empty() {
+        pods.extend(api.list(&ListParams::default().labels(SELECTOR)).await?);
+    }
+    pods.retain(|it| id(it) == *job);
+    Ok(pods)
+}
+
 /// Those that are not being deleted.
 pub async fn members(client: &kube::Client, job: &JobId) -> kube::Result<Vec<Pod>> {
-    let (api, name) = (Api::<Pod>::namespaced(client.clone(), &job.key.namespace), &job.key.name);
-    let selector =
-        if name.len() <= MAX_LABEL_VALUE { format!("{SELECTOR},{GROUP_LABEL}={name}") } else { SELECTOR.into() };
-    let mut pods = match job.kind == GROUP {
-        true => api.list(&ListParams::default().labels(&selector)).await?.items,
-        false => Vec::from_iter(api.get_opt(name).await?),
-    };
-    pods.retain(|it| id(it) == *job && it.metadata.deletion_timestamp.is_none());
-    Ok(pods)
+    Ok(list(client, job, true).await?.into_iter().filter(|it| it.metadata.deletion_timestamp.is_none()).collect())
 }
 
 pub fn group_id(namespace: &str, name: &str) -> JobId {

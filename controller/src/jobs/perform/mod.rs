@@ -1,4 +1,4 @@
-//! Carries out a job's steps. Each write names the version that was read, so a step on stale facts fails.
+//! Carries out a job's steps. Each write names the version or the UID that was read, so a step on stale facts fails.
 
 mod index;
 mod on_children;
@@ -25,7 +25,7 @@ use k8s_openapi::{
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::{Patch, PatchParams},
+    api::{DeleteParams, Patch, PatchParams, Preconditions},
     core::NamespaceResourceScope,
 };
 use on_workload::NoPriorityClass;
@@ -107,4 +107,9 @@ impl Performer {
         let api = self.api::<K>(&object.namespace().unwrap_or_default());
         Ok(api.patch_metadata(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)?)
     }
+}
+
+/// Spares another that has taken its name.
+fn deletion_of(object: &impl ResourceExt) -> DeleteParams {
+    DeleteParams::default().preconditions(Preconditions { uid: object.uid(), resource_version: None })
 }

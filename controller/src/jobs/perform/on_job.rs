@@ -231,8 +231,7 @@ impl Performer {
 
     async fn ungate(&self, id: &JobId, workload: &Workload) -> Result<()> {
         let pods = self.pods(id, workload).await?;
-        let patch =
-            Patch::Strategic(json!({ "spec": { "schedulingGates": [{ "name": ELASTIC, "$patch": "delete" }] } }));
+        let spec = json!({ "schedulingGates": [{ "name": ELASTIC, "$patch": "delete" }] });
         for set in &workload.spec.pod_sets {
             let own = pods.iter().filter(|pod| pod.labels().get(POD_SET_LABEL).is_none_or(|it| *it == set.name));
             let (mut gated, free): (Vec<_>, Vec<_>) = own.partition(|pod| gated::has_gate(pod, ELASTIC));
@@ -240,6 +239,7 @@ impl Performer {
             gated.sort_by_key(|pod| pod.creation_timestamp());
             let given = usize::try_from(step::pods_given(workload, &set.name)).unwrap_or(0);
             for pod in gated.iter().take(given.saturating_sub(free.len())) {
+                let patch = Patch::Strategic(json!({ "metadata": { "uid": pod.uid() }, "spec": spec }));
                 self.api::<Pod>(&id.key.namespace)
                     .patch_metadata(&pod.name_any(), &PatchParams::default(), &patch)
                     .await?;

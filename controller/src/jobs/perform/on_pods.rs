@@ -17,17 +17,17 @@ use k8s_openapi::{
 };
 use kube::{
     Resource, ResourceExt,
-    api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions},
+    api::{Patch, PatchParams},
 };
 use serde_json::json;
 
-use super::{Arrivals, POD_POLL, Performer};
+use super::{Arrivals, POD_POLL, Performer, deletion_of};
 use crate::{
     clock,
     jobs::{
         JobId,
         gated::{self, *},
-        labels::{PLACED_MARK, annotation, says_true},
+        labels::{LIVE, PLACED_MARK, annotation, says_true},
         step::Step,
         workload,
     },
@@ -107,7 +107,9 @@ impl Performer {
                     .await?;
             }
             (Action::Detach(pod), ..) => {
-                let annotations = json!({ GROUP_LABEL: null, TOTAL_ANNOTATION: null, SERVING_ANNOTATION: null });
+                let mut annotations = json!({ GROUP_LABEL: null, TOTAL_ANNOTATION: null, SERVING_ANNOTATION: null });
+                let live = LIVE.into_iter().filter_map(|key| Some((key, annotation(gang.meta()?, key)?)));
+                live.for_each(|(key, value)| annotations[key] = json!(value));
                 self.patch(pod, json!({ "metadata": { "labels": { GROUP_LABEL: null }, "annotations": annotations } }))
                     .await?;
             }
@@ -130,20 +132,10 @@ impl Performer {
     }
 
     async fn gang(&self, id: &JobId, workload: Option<&Workload>) -> Result<Gang> {
-        let (api, is_single) = (self.api::<Pod>(&id.key.namespace), id.kind != GROUP);
         // Only the pods of Kueue's groups may have their group's name in no label.
-        let is_labelled =
-            workload.is_none_or(|it| it.annotations().contains_key(berth_api::names::SUBMITTED_ANNOTATION));
-        let selector = if is_labelled && workload.is_some() {
-            format!("{SELECTOR},{GROUP_LABEL}={}", id.key.name)
-        } else {
-            SELECTOR.into()
-        };
-        let mut pods = match is_single {
-            true => Vec::from_iter(api.get_opt(&id.key.name).await?),
-            false => api.list(&ListParams::default().labels(&selector)).await?.items,
-        };
-        pods.retain(|pod| gated::id(pod) == *id);
+        let are_labelled =
+            workload.is_some_and(|it| it.annotations().contains_key(berth_api::names::SUBMITTED_ANNOTATION));
+        let (mut pods, is_single) = (gated::list(&self.client, id, are_labelled).await?, id.kind != GROUP);
         pods.sort_by_key(ResourceExt::creation_timestamp);
         let parent = if is_single { None } else { self.parent(id, &pods, workload).await? };
         Ok(Gang { pods, is_single, parent })
@@ -211,10 +203,9 @@ impl Performer {
         let patch =
             Patch::Strategic(json!({ "metadata": { "uid": pod.uid() }, "status": { "conditions": [condition] } }));
         let (api, name) = (self.api::<Pod>(&pod.namespace().unwrap_or_default()), pod.name_any());
-        let preconditions = Some(Preconditions { uid: pod.uid(), resource_version: None });
         let deleted = async {
             api.patch_status(&name, &PatchParams::default(), &patch).await?;
-            api.delete(&name, &DeleteParams { preconditions, ..DeleteParams::default() }).await
+            api.delete(&name, &deletion_of(pod)).await
         };
         match deleted.await {
             Err(error) if refusal(&error) != Some(404) => return Err(error).context("deleting the pod"),

@@ -24,11 +24,11 @@ use k8s_openapi::{
 };
 use kube::{
     Api, ResourceExt,
-    api::{DeleteParams, ListParams, Patch, PatchParams, PostParams},
+    api::{ListParams, Patch, PatchParams, PostParams},
 };
 use serde_json::json;
 
-use super::Performer;
+use super::{Performer, deletion_of};
 use crate::{
     clock, flavors,
     jobs::{
@@ -246,8 +246,8 @@ impl Performer {
             return self.let_go(workload).await;
         }
         let workloads = self.api::<Workload>(&workload.namespace().unwrap_or_default());
-        match workloads.delete(&workload.name_any(), &DeleteParams::default()).await {
-            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+        match workloads.delete(&workload.name_any(), &deletion_of(workload)).await {
+            Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(()),
             // At once, or it would look as if its owner had deleted it.
             deleted => match deleted?.left().filter(step::is_held) {
                 Some(deleted) => self.let_go(&deleted).await,

@@ -15,7 +15,7 @@ use kube::{
     core::Selector,
 };
 
-use super::Performer;
+use super::{Performer, deletion_of};
 use crate::{
     clock, digest,
     jobs::gated::{is_alive, is_gated, is_ready},
@@ -117,7 +117,8 @@ impl Performer {
         }
         for old in evicted.into_iter().rev() {
             self.pauses.begin(old);
-            match pods.evict(&old.name_any(), &EvictParams::default()).await {
+            let params = EvictParams { delete_options: Some(deletion_of(old)), ..EvictParams::default() };
+            match pods.evict(&old.name_any(), &params).await {
                 // Its PodDisruptionBudget has the last word.
                 Err(error) if refusal(&error) == Some(429) => break,
                 evicted => evicted.context("evicting the pod that it replaces")?,

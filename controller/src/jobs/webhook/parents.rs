@@ -1,13 +1,13 @@
 //! Deployments, StatefulSets and LeaderWorkerSets. Their templates are marked, so that their pods come to the webhook.
 
-use berth_api::names::{GATED_BY_ANNOTATION, QUEUE_NAME_LABEL};
+use berth_api::names::QUEUE_NAME_LABEL;
 use serde_json::json;
 
 use super::Verdict;
 use crate::{
     jobs::{
         gated::{self, PARENT_ANNOTATION},
-        labels::{LIVE, MAX_TIME_LABEL, PRIORITY_LABEL, WISHES, annotation, label},
+        labels::{MAX_TIME_LABEL, PRIORITY_LABEL, label, passed_on},
     },
     kinds::{Gates, Job, Path},
 };
@@ -36,8 +36,9 @@ pub(super) fn judge(job: &Job, old: Option<&Job>) -> Result<Verdict, String> {
     }
     let mut object = job.json.clone();
     for set in job.sets() {
-        let mut put =
-            |map: &str, key: &str, value| set.place.join(&Path::from(map)).child(key).set(&mut object, json!(value));
+        let mut put = |map: &str, key: &str, value: Option<&String>| {
+            set.place.join(&Path::from(map)).child(key).set(&mut object, json!(value))
+        };
         put("metadata.annotations", PARENT_ANNOTATION, job.queue_name().map(|_| &job.kind.name));
         // The pods of a group get these from their parent as they are made. For the others a change is a rollout.
         if !is_grouped {
@@ -48,10 +49,9 @@ pub(super) fn judge(job: &Job, old: Option<&Job>) -> Result<Verdict, String> {
                     put("metadata.labels", key, label(&job.metadata, key));
                 }
             }
-            for key in LIVE.into_iter().chain(WISHES).chain([GATED_BY_ANNOTATION]) {
-                if versions().any(|it| annotation(it, key).is_some()) {
-                    put("metadata.annotations", key, annotation(&job.metadata, key));
-                }
+            let passed = passed_on(&job.metadata);
+            for key in versions().flat_map(|it| passed_on(it).into_keys()) {
+                put("metadata.annotations", &key, passed.get(&key));
             }
         }
     }

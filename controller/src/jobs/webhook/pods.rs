@@ -3,7 +3,7 @@
 use anyhow::Result;
 use berth_api::{
     kueue::Workload,
-    names::{JOB_UID_LABEL, MAX_LABEL_VALUE, QUEUE_NAME_LABEL, shorten},
+    names::{GATED_BY_ANNOTATION, JOB_UID_LABEL, MAX_LABEL_VALUE, QUEUE_NAME_LABEL, for_path, shorten},
     report::decode,
 };
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::ObjectMeta};
@@ -31,7 +31,8 @@ impl Hook {
         let kind = kind.filter(|it| matches!(it.gates, Some(Gates::AllPods | Gates::EachGroup)));
         let Some((kind, (name, place))) = kind.zip(lineage(pod)) else { return Ok(labels::queue_name(pod).is_some()) };
         let api = Api::<DynamicObject>::namespaced_with(self.client.clone(), namespace, &kind.resource());
-        let Some(parent) = api.get_opt(name).await?.filter(|it| it.labels().contains_key(QUEUE_NAME_LABEL)) else {
+        let parent = if for_path(name).is_some() { api.get_opt(name).await? } else { None };
+        let Some(parent) = parent.filter(|it| it.labels().contains_key(QUEUE_NAME_LABEL)) else {
             return Ok(false);
         };
         let (uid, index) = (parent.uid().unwrap_or_default(), place.map(|it| it.0.to_string()));
@@ -56,8 +57,11 @@ impl Hook {
         let annotations = pod.annotations.get_or_insert_default();
         annotations.extend(set.map(|set| (ROLE_ANNOTATION.into(), set.name.clone())));
         annotations.extend([(TOTAL_ANNOTATION.into(), total.to_string()), (SERVING_ANNOTATION.into(), "true".into())]);
-        let inherited =
-            [QUEUE_NAME_LABEL, PRIORITY_LABEL].map(|key| Some((key.into(), label(&parent.metadata, key)?.clone())));
+        // For a pod that gets a Workload of its own. What may change meanwhile is passed on only then.
+        let is_lasting = |key: &str| key != GATED_BY_ANNOTATION && !labels::LIVE.contains(&key);
+        annotations.extend(labels::passed_on(&parent.metadata).into_iter().filter(|it| is_lasting(&it.0)));
+        let inherited = [QUEUE_NAME_LABEL, PRIORITY_LABEL, MAX_TIME_LABEL]
+            .map(|key| Some((key.into(), label(&parent.metadata, key)?.clone())));
         pod.labels.get_or_insert_default().extend(inherited.into_iter().flatten());
         let map = if group.len() <= MAX_LABEL_VALUE { &mut pod.labels } else { &mut pod.annotations };
         map.get_or_insert_default().insert(GROUP_LABEL.into(), group);

@@ -109,6 +109,19 @@ fn a_deployments_template_keeps_a_priority_of_its_own() {
 }
 
 #[test]
+fn a_deployments_pods_get_all_that_a_workload_would_and_lose_it_with_their_parent() {
+    let (key, base) = ("provreq.kueue.x-k8s.io/zone", json!({ "template": spec(pod(1)) }));
+    let annotated = |all| json!({ "metadata": { "annotations": all } });
+    let stored = judge("deployment", &base, &[annotated(json!({ PLACEMENT_ANNOTATION: "none", key: "a" }))]).unwrap();
+    let passed = |it: &Value| {
+        [PLACEMENT_ANNOTATION, key].map(|key| it["spec"]["template"]["metadata"]["annotations"][key].clone())
+    };
+    assert_eq!(passed(&stored), ["none", "a"]);
+    let later = judge("deployment", &base, &[stored, annotated(json!({ key: null }))]).unwrap();
+    assert_eq!(passed(&later), [json!("none"), Value::Null]);
+}
+
+#[test]
 fn a_topology_that_cannot_be_meant_is_refused() {
     let job = |patch| judge("batch/job", &json!({ "parallelism": 2, "template": spec(pod(1)) }), &[patch]);
     let annotated = |all| json!({ "metadata": { "annotations": all } });

@@ -226,7 +226,7 @@ fn change(old: &WorkloadStatus, new: WorkloadStatus) -> Change {
         return Change::Status(json!({ "admissionChecks": Some(kept).filter(|it| !it.is_empty()) }));
     }
     if old.admission.is_none() && (new.admission.is_some() || only_adds) {
-        return Change::Apply(Text::of(&WorkloadStatus { reclaimable_pods: Vec::new(), ..new }));
+        return Change::Apply(Text::of(&WorkloadStatus { reclaimable_pods: Vec::new(), ..new }).into());
     }
     Change::Status(difference(&json!(old), json!(new)))
 }

@@ -31,7 +31,7 @@ impl Life {
     /// Takes steps until there is none. Returns the seconds until the next look.
     fn settle(&mut self, mut decision: Option<Decision>) -> Option<u64> {
         for _ in 0..9 {
-            let mut record = Record::new(&from_value(self.object.clone()).unwrap());
+            let mut record = Record::new(&from_value(self.object.clone()).unwrap(), None, &mut Default::default());
             record.decision = decision.take();
             let context = Context {
                 config: &self.config,
@@ -54,7 +54,7 @@ impl Life {
                 None => return step.deadline.map(|it| it.as_secs() - self.seconds),
                 Some(Change::Object(patch)) => json_patch::merge(&mut self.object, &patch),
                 Some(Change::Status(patch)) => json_patch::merge(&mut self.object["status"], &patch),
-                Some(Change::Apply(status)) => self.object["status"] = json!(status),
+                Some(Change::Apply(status)) => self.object["status"] = json!(*status),
                 Some(_) => {
                     return (self.object = Value::Null, None).1;
                 }
@@ -166,7 +166,7 @@ fn a_reservation_that_is_dropped_takes_its_checks_answers_with_it() {
 fn a_job_that_grows_gets_no_more_time() {
     let [mut older, mut life] = [(); 2].map(|()| Life::new("", json!({ "maximumExecutionTimeSeconds": 100 })));
     older.admit();
-    life.older = Some(Record::new(&from_value(older.object).unwrap()));
+    life.older = Some(Record::new(&from_value(older.object).unwrap(), None, &mut Default::default()));
     life.wait(60);
     assert_eq!(life.admit(), Some(40));
 }

@@ -25,7 +25,7 @@ use std::{
 };
 
 use berth_api::kueue::{CheckRule, StopPolicy};
-use berth_planner::{Key, Planner, Time};
+use berth_planner::{Key, Planner, Shelf, Time};
 pub use census::Census;
 pub use fleet::Charge;
 pub use waiting::Waiting;
@@ -35,15 +35,17 @@ use super::{
     queue_status::{Meta, Queue},
     record::Record,
     steering::Flock,
-    writer::{Kind, News, Target, Write},
+    writer::{Kind, News, Target, Text, Write},
 };
 use crate::{
     config::Config,
-    digest::{Machines, Prices, Shelf},
+    digest::{Machines, Prices, Sets},
 };
 
-/// Between rounds of the queues' status.
-const REPORT_INTERVAL: Duration = Duration::from_millis(200);
+/// Between rounds of the queues' status: for each that had changed, and at the least and the most. More often, most would be
+/// replaced before they were written.
+const REST_PER_REPORT: Duration = Duration::from_millis(25);
+const REPORT_INTERVAL: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(2)];
 
 #[derive(Default)]
 pub struct Model {
@@ -57,7 +59,10 @@ pub struct Model {
     metrics: Metrics,
     /// Boxed, since a B-tree's nodes are often half empty.
     workloads: BTreeMap<Key, Box<Record>>,
-    shelf: Shelf,
+    /// So that the workloads of a sweep have one copy of their sets.
+    shelf: Shelf<Sets>,
+    /// The same for the status that says why they wait, until that is written.
+    reasons: Shelf<Text>,
     cluster_queues: BTreeMap<String, ClusterQueue>,
     local_queues: BTreeMap<Key, LocalQueue>,
     /// Each with the share in its status.
@@ -67,6 +72,8 @@ pub struct Model {
     /// The flavors, topologies and admission checks.
     guarded: BTreeMap<Target, Meta>,
     flavors: BTreeMap<String, Flavor>,
+    /// The admission checks that send work to other clusters, or once did.
+    dispatchers: BTreeSet<String>,
     machines: Machines,
     /// The objects that show that something adds nodes.
     autoscalers: BTreeSet<Key>,
@@ -84,8 +91,8 @@ pub struct Model {
     /// The workloads that an admitted one has grown from.
     replaced: BTreeSet<Key>,
     deadlines: BTreeSet<(Time, Key)>,
-    /// When the queues' status was last looked at, and whether anything has happened since.
-    reported: (Time, bool),
+    /// When the queues' status may next be looked at, and whether anything waits for that.
+    next_report: (Time, bool),
     mover: consolidation::Mover,
     heirs: heirs::Heirs,
     usage: usage::Usage,
@@ -150,6 +157,8 @@ pub struct Output {
     pub news: Vec<News>,
     /// The workloads with admission checks that have changed.
     pub checked: Vec<Key>,
+    /// Those of them that are the fleet's, and any other that is in another cluster.
+    pub sent: Vec<Key>,
 }
 
 impl Model {
@@ -159,7 +168,7 @@ impl Model {
 
     /// When it must decide even if nothing happens.
     pub fn deadline(&self) -> Option<Time> {
-        let report = self.reported.1.then(|| self.reported.0 + REPORT_INTERVAL);
+        let report = self.next_report.1.then_some(self.next_report.0);
         let all = [
             self.planner.deadline(),
             self.deadlines.first().map(|it| it.0),
@@ -196,10 +205,12 @@ impl Model {
         self.tend_taints(now);
         self.report_capacity(now);
         mem::take(&mut self.stale.workloads).iter().for_each(|key| self.advance(key, now));
-        self.reported.1 = now.abs_diff(self.reported.0) < REPORT_INTERVAL;
-        if !self.reported.1 {
-            self.reported.0 = now;
-            self.report_queues();
+        let [least, most] = REPORT_INTERVAL;
+        // The clock may have been set back.
+        self.next_report.1 = now < self.next_report.0 && self.next_report.0 <= now + most;
+        if !self.next_report.1 {
+            let reports = self.report_queues().try_into().unwrap_or(u32::MAX);
+            self.next_report.0 = now + REST_PER_REPORT.saturating_mul(reports).clamp(least, most);
         }
         mem::take(&mut self.output)
     }

@@ -28,8 +28,8 @@ impl Model {
         let flavor = |it: &ResourceFlavor| Flavor {
             topology: it.spec.topology_name.clone(),
             node_labels: it.spec.node_labels.clone(),
-            patience: digest::patience(it).ok().flatten(),
-            tariff: digest::fleet::tariff(it.annotations()).unwrap_or_default(),
+            patience: digest::patience(it),
+            tariff: digest::fleet::tariff(it.annotations()),
         };
         self.flavors.remove(&key.name);
         self.flavors.extend(object.as_ref().map(|it| (key.name.clone(), flavor(it))));
@@ -44,6 +44,11 @@ impl Model {
         self.planner.apply(Event::Provisioner(key.name.clone(), provisions));
         let dispatches = object.iter().any(|it| it.spec.controller_name == berth_api::names::FLEET_CONTROLLER);
         self.planner.apply(Event::Dispatcher(key.name.clone(), dispatches));
+        if dispatches && self.dispatchers.insert(key.name.clone()) {
+            let users =
+                self.workloads.iter().filter(|it| it.1.status.admission_checks.iter().any(|it| it.name == key.name));
+            self.output.sent.extend(users.map(|it| it.0.clone()));
+        }
         self.guard(Kind::AdmissionCheck, key, object.map(|it| it.metadata));
     }
 
@@ -129,8 +134,10 @@ impl Model {
         }
     }
 
-    pub(super) fn report_queues(&mut self) {
+    /// Returns how many it has looked at.
+    pub(super) fn report_queues(&mut self) -> usize {
         let changes = self.planner.take_changes();
+        let count = changes.cluster_queues.len() + changes.local_queues.len();
         for name in changes.cluster_queues {
             let write =
                 self.cluster_queues.get(&*name).zip(self.planner.cluster_queue(&name)).and_then(|(it, report)| {
@@ -172,5 +179,6 @@ impl Model {
             self.output.writes.push((target.clone(), change.map(|change| meta.write(change))));
         }
         self.stale.guarded = false;
+        count
     }
 }

@@ -78,7 +78,7 @@ impl Usage {
         let took = success
             .zip(old.since(ADMITTED))
             .map(|(end, start)| clock::of(&end.last_transition_time).saturating_sub(start));
-        if old.has_gpus() {
+        if old.has_gpus() || self.tracks.contains_key(key) {
             self.track(key, old).end = Some((now + AFTERMATH, took));
         }
     }

@@ -22,8 +22,8 @@ use crate::{
 
 impl Model {
     pub fn workload(&mut self, key: Key, object: Option<Workload>) {
-        let (mut old, mut new) = (self.workloads.remove(&key), object.as_ref().map(Record::new).map(Box::new));
-        new.iter_mut().for_each(|it| self.shelf.share(&mut it.sets));
+        let mut old = self.workloads.remove(&key);
+        let mut new = object.map(|it| Box::new(Record::new(&it, old.as_deref(), &mut self.shelf)));
         // A list can show another of the same name, with no deletion between.
         if old.take_if(|old| new.as_ref().is_some_and(|new| new.uid != old.uid)).is_some() {
             self.planner.apply(Event::Workload(key.clone(), None));
@@ -47,7 +47,8 @@ impl Model {
         if self.decides {
             self.usage.follow(&key, old.as_deref(), new.as_deref(), clock::now());
         }
-        if let Some(new) = &new {
+        // Only deciding reads, and prunes, what is noted here.
+        if let Some(new) = new.as_ref().filter(|_| self.decides) {
             self.mover.moving.extend(new.is_moving().then(|| key.clone()));
             if old.is_none() {
                 self.heirs.introduce(&key, new);
@@ -71,8 +72,10 @@ impl Model {
             self.reclassed.remove(&key);
             self.given_up.remove(&key);
         }
-        if old.iter().chain(&new).any(|it| !it.status.admission_checks.is_empty() || it.is_away()) {
-            self.output.checked.push(key.clone());
+        let checks = || old.iter().chain(&new).flat_map(|it| &it.status.admission_checks);
+        self.output.checked.extend(checks().next().map(|_| key.clone()));
+        if checks().any(|it| self.dispatchers.contains(&it.name)) || old.iter().chain(&new).any(|it| it.is_away()) {
+            self.output.sent.push(key.clone());
         }
         self.workloads.extend(new.map(|record| (key.clone(), record)));
         self.stale.untold.push(key);
@@ -192,12 +195,16 @@ impl Model {
         let job = record.job.as_ref().filter(|_| step.is_for_job);
         let job = job.and_then(|job| Some((job, self.config.kinds.find(&job.api_version, &job.kind)?.resource())));
         let (target, uid, change) = match job {
-            Some((job, kind)) => (Key::new(&key.namespace, &job.name), &job.uid, Some(Change::DeleteJob(kind))),
+            Some((job, kind)) => (Key::new(&key.namespace, &job.name), &job.uid, Some(Change::DeleteJob(kind.into()))),
             // Its job would only be queued anew.
             None if step.is_for_job && record.job_uid.is_some() => (key.clone(), &record.uid, None),
             None => (key.clone(), &record.uid, step.change),
         };
         let kind = if matches!(change, Some(Change::DeleteJob(_))) { Kind::Job } else { Kind::Workload };
+        let change = match change {
+            Some(Change::Apply(status)) if !step.urgent => Some(Change::Apply(self.reasons.share(status))),
+            other => other,
+        };
         let write = change.map(|change| Write {
             urgent: step.urgent,
             uid: uid.clone(),

@@ -2,19 +2,13 @@
 
 use berth_api::{
     kueue::Workload,
-    names::{MAX_LABEL_VALUE, PROFILE_ANNOTATION, short_hash},
+    names::{PROFILE_ANNOTATION, check_dns_label, short_hash},
 };
 use kube::ResourceExt;
 use serde_json::json;
 
 pub fn check_name(name: &str) -> Result<(), String> {
-    let is_plain = name.bytes().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit() || it == b'-');
-    let is_valid = is_plain && (1..=MAX_LABEL_VALUE).contains(&name.len()) && name.trim_matches('-') == name;
-    is_valid.then_some(()).ok_or_else(|| {
-        format!(
-            "the annotation {PROFILE_ANNOTATION} is {name:.64?}; write up to 63 lower-case letters, digits and hyphens"
-        )
-    })
+    check_dns_label(name).map_err(|fix| format!("the annotation {PROFILE_ANNOTATION} is {name:.64?}; {fix}"))
 }
 
 /// As its annotation says, or else the same for as many pods with the same images, commands and variables.

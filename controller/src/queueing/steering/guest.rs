@@ -65,6 +65,11 @@ pub fn gang_of(pod: &Pod) -> Option<Key> {
     Some(Key::new(pod.namespace()?, name))
 }
 
+/// The one that it is bound to.
+fn node_of(pod: &Pod) -> Option<&String> {
+    pod.spec.as_ref()?.node_name.as_ref().filter(|it| !it.is_empty())
+}
+
 /// Its number in its set, and the node that it has been sent to.
 fn seat(pod: &Pod) -> Option<(usize, String)> {
     let (index, node) = pod.annotations().get(SEAT_ANNOTATION)?.split_once(' ')?;
@@ -86,9 +91,8 @@ fn lacks_claims(pod: &Pod) -> bool {
 /// Kubernetes 1.34, once it has recorded a pod's claims apart, erases one whenever it records the other. The kubelet can then
 /// neither start the pod nor delete it.
 pub fn has_lost_claims(pod: &Pod) -> bool {
-    let is_bound = pod.spec.iter().flat_map(|it| &it.node_name).any(|it| !it.is_empty());
     let has_any = pod.status.iter().flat_map(|it| &it.resource_claim_statuses).any(|it| !it.is_empty());
-    is_bound && has_any && lacks_claims(pod)
+    node_of(pod).is_some() && has_any && lacks_claims(pod)
 }
 
 /// The kubelet gives a pod that is never restarted no new sandbox if it has a container, even one that has not started.
@@ -104,7 +108,7 @@ fn is_stalled(pod: &Pod) -> bool {
 /// `None` for one that has no node.
 pub fn occupant(pod: &Pod) -> Option<planner::Pod> {
     let (spec, status, namespace) = (pod.spec.as_ref()?, pod.status.as_ref(), pod.namespace()?);
-    let bound = spec.node_name.clone().filter(|it| !it.is_empty());
+    let bound = node_of(pod).cloned();
     let mut requests = digest::requests_of(spec).unwrap_or_default();
     requests.insert("pods".into(), Amount::units(1));
     // Its claim shows what DRA gave it for its limits.
@@ -140,7 +144,7 @@ impl Guest {
             .flat_map(|it| it.split(','))
             .filter_map(|it| it.parse().ok());
         let state = match spec.scheduling_gates.as_deref().unwrap_or_default() {
-            _ if spec.node_name.as_ref().is_some_and(|it| !it.is_empty()) => State::Bound,
+            _ if node_of(pod).is_some() => State::Bound,
             [] => State::Steered {
                 seat: seat(pod),
                 rails: rails.collect(),
@@ -163,7 +167,7 @@ impl Guest {
             is_remade: pod.owner_references().iter().any(|it| MAKERS.contains(&&*it.kind)),
             created: pod.metadata.creation_timestamp.as_ref().map(crate::clock::of).unwrap_or_default(),
             is_movable: is_movable(pod.annotations()),
-            home: seat(pod).filter(|it| Some(&it.1) == spec.node_name.as_ref()),
+            home: seat(pod).filter(|it| Some(&it.1) == node_of(pod)),
             volumes: digest::volume_claims(&pod.namespace()?, spec),
             tpu: pod.annotations().get(TPU_ID_ANNOTATION).map(|_| spec.hostname.clone().zip(spec.subdomain.clone())),
             is_stalled: state == State::Bound && is_stalled(pod),

@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_api::{
+    listing,
     names::{self, HELD_TAINT, MAX_OBJECT_NAME, RAIL, RAILS_ANNOTATION, SHARE_CLASS, TOPOLOGY_GATE},
     quantity::format_bytes,
     report::refusal,
 };
 use berth_planner::{Key, Labels};
+use futures::{TryStreamExt, future};
 use k8s_openapi::{
     api::{
         core::v1::{Pod, Toleration},
@@ -18,7 +20,7 @@ use k8s_openapi::{
 };
 use kube::{
     Api, Client, ResourceExt,
-    api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions},
+    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
 };
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -131,13 +133,8 @@ impl Writing<'_> {
             let name = claim.annotations().get(CLAIM_NAME_ANNOTATION).filter(|_| is_own && is_used)?;
             Some(json!({ "name": name, "resourceClaimName": claim.name_any() }))
         };
-        let (mut records, mut page) = (Vec::new(), ListParams::default().limit(500));
-        loop {
-            let list = self.claims.list(&page).await?;
-            records.extend(list.iter().filter_map(record));
-            let Some(token) = list.metadata.continue_.filter(|it| !it.is_empty()) else { break };
-            page = page.continue_token(&token);
-        }
+        let claims = listing::all(self.claims.clone());
+        let records: Vec<_> = claims.try_filter_map(|it| future::ok(record(&it))).try_collect().await?;
         let (metadata, status) = (json!({ "uid": self.uid }), json!({ "resourceClaimStatuses": records }));
         let pod = Patch::Apply(json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "status": status }));
         self.pods.patch_status(self.name, &PatchParams::apply("berth-controller").force(), &pod).await.map(drop)

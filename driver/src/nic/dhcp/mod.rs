@@ -186,7 +186,7 @@ fn lease(reply: &Reply, mac: Mac, from: u64) -> Option<Lease> {
         mac,
         server: reply.option::<4>(wire::SERVER)?.into(),
         server_mac: reply.from,
-        renews: from + seconds(wire::RENEWAL_TIME).filter(|it| *it < lifetime).unwrap_or(lifetime / 2),
+        renews: from + seconds(wire::RENEWAL_TIME).filter(|it| *it < lifetime).unwrap_or(lifetime / 2).max(1),
         ends: from + lifetime,
     })
 }

@@ -18,7 +18,7 @@ const TRIES: usize = 4;
 impl World<'_> {
     pub(super) fn by_clearing(&mut self, need: &Need<'_>, party: &Party) -> Option<(Vec<Victim>, Seats)> {
         let (node, forest) = (need.seeker.node, &*self.forest);
-        let (pool, is_fair) = (&self.pools[&forest[node].name], self.settings.fair_sharing.is_some());
+        let (pool, is_fair) = (&self.pools[node], self.settings.fair_sharing.is_some());
         let own = self.candidates(need, node);
         // Victims of its own would lower its share.
         let more = own.iter().fold(need.load.clone(), |load, it| load.beyond(&it.load));

@@ -76,7 +76,7 @@ impl World<'_> {
     /// The workloads of one queue that the seeker's policy lets it preempt, the first to go first.
     fn candidates(&self, need: &Need<'_>, queue: NodeId) -> Vec<Arc<Tenant>> {
         let Seeker { rank, node, replaces, licence, .. } = need.seeker;
-        let (pool, rules) = (&self.pools[&self.forest[queue].name], need.seeker.queue.preemption);
+        let (pool, rules) = (&self.pools[queue], need.seeker.queue.preemption);
         let policy = if queue == *node { rules.within_queue } else { rules.in_cohort };
         // Quota that is only promised goes by shares alone. Otherwise the first to ask would keep it, and more be evicted.
         let is_by_shares = self.settings.fair_sharing.is_some() && queue != *node && policy != Victims::None;

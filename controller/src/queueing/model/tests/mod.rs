@@ -2,7 +2,7 @@
 
 mod moving;
 
-use berth_api::names::{SEAT_ANNOTATION, TOPOLOGY_GATE, TPU_HOSTS_ANNOTATION, TPU_ID_ANNOTATION};
+use berth_api::names::{PLACEMENT_ANNOTATION, SEAT_ANNOTATION, TOPOLOGY_GATE, TPU_HOSTS_ANNOTATION, TPU_ID_ANNOTATION};
 use berth_planner::HOSTNAME;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -92,7 +92,7 @@ impl World {
             for (target, write) in self.model.decide(Time::from_secs(self.seconds + second)).writes {
                 match (target.kind, write.map(|it| it.change)) {
                     (Kind::Pod, Some(Change::Steer(step))) => _ = self.moves.insert(target.key.name, step),
-                    (Kind::Workload, Some(Change::Apply(status))) => self.set_status(&json!(status)),
+                    (Kind::Workload, Some(Change::Apply(status))) => self.set_status(&json!(*status)),
                     (Kind::Workload, Some(Change::Status(status))) => self.set_status(&status),
                     _ => {}
                 }
@@ -255,4 +255,48 @@ fn the_most_pods_that_a_set_may_have_are_cut_down_to_what_fits_and_more_are_refu
         refusal.contains("spec.podSets[main].count: 2147483647 pods are too many; give at most 150000"),
         "{refusal}"
     );
+}
+
+#[test]
+fn a_workload_is_read_again_when_its_spec_or_its_annotations_change() {
+    let mut world = World::new(&plain(&["a"]), json!({}), json!([set("main", 3, GPU, json!({}))]));
+    let mut edit = |patch: Value| {
+        json_patch::merge(&mut world.workload, &patch);
+        world.set_status(&json!({}));
+        world.wait(0);
+        world.workload["status"]["conditions"][0]["message"].to_string()
+    };
+    let before = edit(json!({ "metadata": { "generation": 1 } }));
+    let sets = [set("other", 3, GPU, json!({}))];
+    let renamed = edit(json!({ "metadata": { "generation": 2 }, "spec": { "podSets": sets } }));
+    assert!(!before.contains("other") && renamed.contains("other"), "{before}, then {renamed}");
+    let unplaced = edit(json!({ "metadata": { "annotations": { PLACEMENT_ANNOTATION: "none" } } }));
+    assert!(unplaced.contains("Quota reserved"), "{unplaced}");
+}
+
+#[test]
+fn the_status_of_queues_is_made_less_often_when_many_have_changed() {
+    let rest = |queues: usize| {
+        let (mut model, now) = (Model::new(Config::default().into(), true), Time::from_secs(1000));
+        for name in (0..queues).map(|it| it.to_string()) {
+            model.cluster_queue(Key::new("", name), object(json!({ "metadata": {}, "spec": {} }), &json!({})));
+        }
+        model.decide(now);
+        model.decide(now);
+        (model.next_report.0 - now).as_millis()
+    };
+    assert_eq!([1, 40, 1000].map(rest), [200, 1000, 2000]);
+}
+
+#[test]
+fn the_fleet_is_told_only_of_workloads_with_its_own_checks_whichever_comes_first() {
+    let mut world = World::new(&plain(&["a"]), json!({}), json!([set("main", 1, GPU, json!({}))]));
+    let check =
+        json!({ "name": "far", "state": "Pending", "message": "", "lastTransitionTime": "2027-01-01T00:00:00Z" });
+    world.set_status(&json!({ "admissionChecks": [check] }));
+    assert_eq!((world.model.output.checked.len(), world.model.output.sent.len()), (1, 0));
+    let spec = json!({ "metadata": {}, "spec": { "controllerName": berth_api::names::FLEET_CONTROLLER } });
+    world.model.check(Key::new("", "far"), object(spec, &json!({})));
+    world.set_status(&json!({}));
+    assert_eq!(world.model.output.sent, [key("w"), key("w")]);
 }

@@ -1,39 +1,38 @@
 //! What the controller keeps of a Workload.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+mod pricing;
+
+use std::{
+    collections::BTreeSet,
+    hash::{BuildHasher, RandomState},
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use berth_api::{
     kueue::{
         self, Domains, GatePosition, PodSetRequest, Verdict, WorkloadStatus,
-        conditions::{
-            self, ADMITTED, CUT_OFF, DEACTIVATION_TARGET, DISPATCHED, EVICTED, FINISHED, MOVING, PODS_READY,
-            QUOTA_RESERVED, WAITING_FOR_NODES,
-        },
+        conditions::{self, EVICTED, FINISHED, MOVING, QUOTA_RESERVED, WAITING_FOR_NODES},
     },
     names::{
         GATED_BY_ANNOTATION, IN_USE_FINALIZER, JOB_UID_LABEL, LEASE_ANNOTATION, LINEAGE_ANNOTATION,
         NO_NEW_NODES_ANNOTATION, OFFERED_ANNOTATION, ORIGIN_LABEL, REPLACES_ANNOTATION, SLICE_NAME_ANNOTATION,
         SUBMITTED_ANNOTATION,
     },
-    quantity::Quantity,
 };
-use berth_planner::{
-    Admission, Decision, Demand, HOSTNAME, Holding, Key, Labels, Placement, PodSet, Resources, State, Time, Version,
-    Workload,
-};
+use berth_planner::{Decision, HOSTNAME, Key, Labels, Placement, Shelf, Time};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, OwnerReference};
 use kube::ResourceExt;
 
 use super::{
-    lifecycle::{BY_CHECK, BY_PODS_NOT_READY, DELAYED, ON_HOLD},
+    lifecycle::{DELAYED, ON_HOLD},
     sizing,
     steering::Remedy,
     wording,
 };
 use crate::{
     clock,
-    config::{Config, Place},
-    digest::{self, MOST_PODS, Machines, Prices, Sets},
+    digest::{self, MOST_PODS, Machines, Sets},
 };
 
 pub struct Record {
@@ -66,6 +65,8 @@ pub struct Record {
     pub offer: Option<Box<Offer>>,
     may_preempt: bool,
     counts: Vec<(String, u32)>,
+    /// A fingerprint of all that `sets` and `profile` are made from.
+    basis: Option<u64>,
     /// None once it has finished.
     pub sets: Arc<Sets>,
     pub status: WorkloadStatus,
@@ -94,20 +95,11 @@ impl Offer {
             lease_end: annotations.get(LEASE_ANNOTATION).and_then(|it| it.parse().ok()).map(Time::from_secs),
         }
     }
-
-    /// The flavors are for the pods that have devices, if any do.
-    fn bind(&self, sets: &mut [PodSet]) {
-        let has_devices = |set: &PodSet| set.pod.as_ref().is_some_and(|it| it.has_devices);
-        let has_any = sets.iter().any(has_devices);
-        for set in sets {
-            set.takes_no_new_nodes = self.takes_no_new_nodes;
-            set.flavors = if has_devices(set) || !has_any { self.flavors.clone() } else { Vec::new() };
-        }
-    }
 }
 
 impl Record {
-    pub fn new(object: &kueue::Workload) -> Self {
+    /// `earlier` is of another version. Most differ only in their status.
+    pub fn new(object: &kueue::Workload, earlier: Option<&Self>, shelf: &mut Shelf<Sets>) -> Self {
         // A clone has no spare capacity, of which a parsed list has three times its size.
         let (status, namespace) = (object.status.clone().unwrap_or_default(), object.namespace().unwrap_or_default());
         let is_finished = conditions::if_true(&status.conditions, FINISHED).is_some();
@@ -122,6 +114,13 @@ impl Record {
             && object.owner_references().is_empty()
             && finalizers.iter().any(|it| it == IN_USE_FINALIZER);
         let job = object.owner_references().iter().find(|it| it.controller == Some(true));
+        let basis = basis(object);
+        let same = earlier.filter(|it| basis.is_some() && it.basis == basis);
+        let sets = match same.filter(|it| it.is(FINISHED).is_none()) {
+            _ if is_finished => shelf.share(Sets::none()),
+            Some(it) => it.sets.clone(),
+            None => shelf.share(Sets::new(object)),
+        };
         Self {
             version: object.resource_version().unwrap_or_default(),
             uid: object.uid().unwrap_or_default(),
@@ -144,11 +143,12 @@ impl Record {
             gang: annotation(SLICE_NAME_ANNOTATION).filter(|it| **it != object.name_any()).cloned(),
             lineage: annotation(LINEAGE_ANNOTATION).cloned(),
             is_movable: digest::is_movable(object.annotations()).unwrap_or(Some(false)),
-            profile: sizing::profile_name(object),
+            profile: same.map_or_else(|| sizing::profile_name(object), |it| it.profile.clone()),
             offer: object.labels().contains_key(ORIGIN_LABEL).then(|| Offer::new(object.annotations()).into()),
             may_preempt: spec.preemption_gates.iter().all(|gate| is_open(&gate.name)),
             counts: spec.pod_sets.iter().map(|set| (set.name.clone(), set.count.unsigned_abs())).collect(),
-            sets: if is_finished { Sets::none() } else { Sets::new(object) }.into(),
+            basis,
+            sets,
             status,
             requests: Vec::new(),
             decision: None,
@@ -217,77 +217,6 @@ impl Record {
         Some(self.max_time?.saturating_sub(seconds(self.status.accumulated_past_execution_time_seconds.unwrap_or(0))))
     }
 
-    /// `None` if it holds no quota and wants none.
-    pub fn for_planner(
-        &mut self,
-        namespace: &str,
-        (prices, machines): (&mut Prices, &Machines),
-        given_up: Vec<String>,
-        config: &Config,
-        now: Time,
-    ) -> Option<Workload> {
-        let is_out = self.deleted || !self.active || self.gated_by.is_some() || self.is_on_hold();
-        let state = match &self.status.admission {
-            _ if self.is(FINISHED).is_some() => return None,
-            Some(admission) => State::Holding(Holding {
-                // What its pods share cannot be told from what each has, so it keeps it all.
-                admission: self.with_new_flavors(Admission {
-                    placement: self.placement(machines),
-                    ..digest::admission(admission, |name| {
-                        (self.count(name), if self.sets.shares_a_claim() { u32::MAX } else { self.left(name) })
-                    })
-                }),
-                pod_sets: self.placed_sets(namespace, prices, config),
-                since: self.since(QUOTA_RESERVED).unwrap_or(self.created),
-                admitted: self.since(ADMITTED),
-                pods_ready: self.is(PODS_READY).is_some() || self.is_away(),
-                leaving: self.is(EVICTED).is_some(),
-                is_moving: self.is_moving(),
-                is_cut_off: conditions::find(&self.status.conditions, DISPATCHED)
-                    .is_some_and(|it| it.reason == CUT_OFF)
-                    && self.is_away(),
-            }),
-            None if is_out || self.is(DEACTIVATION_TARGET).is_some() => return None,
-            None if self.rests_until() > Some(now) || self.has_failed_a_check() => State::Pending(Demand::Resting),
-            None => {
-                let mut priced = prices.of(&self.sets, namespace, |name| self.left(name), &config.resources);
-                self.offer.iter().zip(&mut priced).for_each(|(offer, sets)| offer.bind(sets));
-                self.requests = priced.as_deref().unwrap_or_default().iter().map(request).collect();
-                State::Pending(priced.map_or_else(Demand::Invalid, |sets| Demand::Pods {
-                    sets,
-                    may_preempt: self.may_preempt,
-                    given_up,
-                }))
-            }
-        };
-        // One that could not use its turn goes to the back.
-        let by_eviction =
-            config.wait_for_pods_ready.iter().any(|it| it.requeuing_strategy.timestamp == Place::Eviction);
-        let failed =
-            self.is(EVICTED).filter(|it| it.reason == BY_CHECK || it.reason == BY_PODS_NOT_READY && by_eviction);
-        let created = (self.created.as_secs().cast_signed(), self.submitted.unwrap_or(i64::MAX));
-        Some(Workload {
-            version: Version(self.version.clone()),
-            queue: self.queue.clone(),
-            priority: self.priority,
-            submitted: failed.map_or(created, |it| (it.last_transition_time.0.as_second(), i64::MAX)),
-            run_time: self.time_left(),
-            replaces: self.replaces.clone(),
-            gang: self.gang.clone(),
-            state,
-        })
-    }
-
-    /// It holds both the old and the new until that is written, since the write may fail.
-    fn with_new_flavors(&self, mut admission: Admission) -> Admission {
-        let new = if let Some(Remedy::Recharge(new)) = &self.remedy { &new.pod_sets[..] } else { &[] };
-        for (set, new) in admission.pod_sets.iter_mut().zip(new) {
-            let more = Vec::from_iter(new.usage.iter().filter(|it| set.usage.iter().all(|old| old.0 != it.0)).cloned());
-            set.usage.extend(more);
-        }
-        admission
-    }
-
     fn assignments(&self) -> impl Iterator<Item = &kueue::PodSetAssignment> {
         self.status.admission.iter().flat_map(|it| &it.pod_set_assignments)
     }
@@ -330,22 +259,6 @@ impl Record {
         }
     }
 
-    /// With what its admission checks add. One whose claims have gone has none, and its seats then keep no room.
-    fn placed_sets(&self, namespace: &str, prices: &mut Prices, config: &Config) -> Vec<PodSet> {
-        if self.assignments().all(|it| it.topology_assignment.is_none() && it.delayed_topology_request.is_none()) {
-            return Vec::new();
-        }
-        let mut sets = prices.of(&self.sets, namespace, |name| self.count(name), &config.resources).unwrap_or_default();
-        for update in self.status.admission_checks.iter().flat_map(|it| &it.pod_set_updates) {
-            for pod in sets.iter_mut().filter(|it| it.name == update.name).filter_map(|it| it.pod.as_mut()) {
-                let needs = &mut Arc::make_mut(pod).needs;
-                needs.node_terms.push(vec![update.node_selector.iter().map(digest::equals).collect()]);
-                needs.tolerations.extend(update.tolerations.iter().map(digest::toleration));
-            }
-        }
-        sets
-    }
-
     fn count(&self, pod_set: &str) -> u32 {
         self.counts.iter().find(|it| it.0 == pod_set).map_or(u32::MAX, |it| it.1)
     }
@@ -357,15 +270,13 @@ impl Record {
     }
 }
 
-pub fn seconds(count: i32) -> Duration {
-    Duration::from_secs(count.max(0).unsigned_abs().into())
+/// The generation stands for the spec.
+fn basis(object: &kueue::Workload) -> Option<u64> {
+    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    let owners = Vec::from_iter(object.owner_references().iter().map(|it| (&it.kind, &it.name, &it.uid)));
+    Some(HASHER.hash_one((&object.metadata.uid, object.metadata.generation?, object.annotations(), owners)))
 }
 
-fn request(set: &PodSet) -> PodSetRequest {
-    let mut totals = Resources::new();
-    for request in set.requests.iter().filter(|it| it.resource != "pods") {
-        *totals.entry(request.resource.clone()).or_default() += request.total(set.count).unwrap_or_default();
-    }
-    let resources = totals.into_iter().map(|(name, total)| (name.clone(), Quantity::new(&name, total.0)));
-    PodSetRequest { name: set.name.clone(), resources: resources.collect() }
+pub fn seconds(count: i32) -> Duration {
+    Duration::from_secs(count.max(0).unsigned_abs().into())
 }
