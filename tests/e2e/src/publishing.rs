@@ -2,7 +2,7 @@
 
 use std::{thread::sleep, time::Duration};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::rig::{CPU_NODE, NODE_1, NODE_2, Stage, becomes, comes_to_say, manifests::Pod, text};
 
@@ -115,4 +115,17 @@ fn a_driver_that_the_kubelet_refuses_is_offered_again() {
     let (before, method) = (registrations(), "pluginregistration.Registration/NotifyRegistrationStatus");
     stage.call_agent(NODE_1, "plugins_registry/dra.net-reg.sock", method, Vec::new()).unwrap();
     becomes(registrations, before + 1);
+}
+
+#[test]
+fn on_a_node_with_no_known_tpu_only_berths_own_slices_are_cleared_away() {
+    let (stage, driver) = (Stage::new(), "tpu.google.com");
+    stage.afterwards(|cluster| drop(cluster.try_kubectl("delete resourceslice/anothers")));
+    let spec = json!({ "driver": driver, "nodeName": CPU_NODE, "pool": { "name": "p", "generation": 1, "resourceSliceCount": 1 } });
+    let slice = |name: &str| json!({ "apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": { "name": name }, "spec": spec });
+    stage.apply(&[slice("anothers"), slice(&format!("{CPU_NODE}-{driver}-00"))]);
+    becomes(
+        || Vec::from_iter(stage.slices(CPU_NODE, driver).iter().map(|it| text(&it["metadata"]["name"]))),
+        ["anothers"],
+    );
 }

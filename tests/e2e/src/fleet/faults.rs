@@ -1,12 +1,13 @@
-//! Workers that are cut off, and kubeconfigs that must not be used.
+//! Workers that are cut off, a manager that is down, and kubeconfigs that must not be used.
 
 use serde_json::json;
 
 use super::{Fleet, NODE, Step, job, with_gpus};
 use crate::rig::{assert_refused, becomes, comes_to_say, manifests::kueue, text, until};
 
-pub const STEPS: [Step; 2] = [
+pub const STEPS: [Step; 3] = [
     ("access", a_kubeconfig_that_would_run_a_program_is_refused_and_the_account_can_do_little),
+    ("orphan", what_was_deleted_while_the_manager_was_down_is_collected_from_its_worker),
     ("partition", a_job_on_a_worker_that_is_cut_off_is_waited_for_unless_it_has_a_lease),
 ];
 
@@ -31,6 +32,24 @@ fn a_kubeconfig_that_would_run_a_program_is_refused_and_the_account_can_do_littl
             "\nno",
         );
     }
+}
+
+fn what_was_deleted_while_the_manager_was_down_is_collected_from_its_worker(fleet: &Fleet) {
+    let (manager, east) = (&fleet.manager, &fleet.east);
+    fleet.give("east", "on-demand");
+    manager.apply(&[job("orphan", 1, &[]), job("kept", 1, &[])]);
+    ["orphan", "kept"].into_iter().for_each(|it| fleet.runs_in(it, "east"));
+    manager.system().kubectl("scale deployment/berth-controller --replicas=0");
+    becomes(|| manager.system().list("pods -l app.kubernetes.io/component=controller").len(), 0);
+    let workload = format!("workload/{}", text(&manager.workload("orphan")["metadata"]["name"]));
+    manager.patch(&workload, &json!({ "metadata": { "finalizers": null } })).unwrap();
+    manager.kubectl(&format!("delete job/orphan {workload} --ignore-not-found"));
+    assert_eq!(east.list("pods,jobs,workloads").len(), 6);
+
+    manager.system().kubectl("scale deployment/berth-controller --replicas=1");
+    becomes(|| east.list("pods,jobs,workloads").len(), 3);
+    assert_eq!((east.pods_of("kept").len(), fleet.starts("kept")), (1, [1, 0]));
+    manager.system().kubectl("rollout status deployment --timeout=120s");
 }
 
 fn a_job_on_a_worker_that_is_cut_off_is_waited_for_unless_it_has_a_lease(fleet: &Fleet) {

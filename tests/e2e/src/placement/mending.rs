@@ -1,15 +1,18 @@
 //! Gangs that lose their room. Each Job would fail with a single failed pod, so none of this spends a retry.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use super::{NODES, RACK, Step, gang, running, with_gpus};
-use crate::rig::{Cluster, becomes, comes_to_say, text, until};
+use crate::rig::{Cluster, becomes, comes_to_say, each, manifests::Pod, run, text, until};
 
-pub const STEPS: [Step; 5] = [
+pub const STEPS: [Step; 6] = [
     ("race", a_pod_that_loses_a_race_is_placed_again),
     ("widen", a_pod_that_loses_its_rails_takes_others_on_its_node),
     ("unbindable", a_job_that_cannot_be_bound_backs_off_and_the_next_runs),
     ("fault", a_pod_leaves_a_gpu_that_has_failed),
+    ("erased", a_claim_that_is_erased_from_a_pods_status_is_recorded_for_good),
     ("drain", a_drained_node_is_replaced_within_the_rack_or_the_gang_requeues),
 ];
 
@@ -67,6 +70,25 @@ fn a_pod_leaves_a_gpu_that_has_failed(cluster: &Cluster) {
     assert!(new_pods[1] == pods[1] && !nodes.contains(&new_nodes[0]), "{nodes:?}, then {new_nodes:?}");
     cluster.on_node(&nodes[0], "berth-machine fault clear");
     cluster.replace_agent(&nodes[0]);
+}
+
+/// The test writes as Kubernetes' claim controller does when it has made a pod's claims in two passes.
+fn a_claim_that_is_erased_from_a_pods_status_is_recorded_for_good(cluster: &Cluster) {
+    cluster.apply(&[gang("job", 1, Pod::new().claims(&["gpus-1", "gpus-2"]), None)]);
+    let name = running(cluster, "job", 1).0.remove(0);
+    let records = |pod: Value| BTreeSet::from_iter(each(&pod["status"]["resourceClaimStatuses"]).map(Value::to_string));
+    let record_only = |record: &String| {
+        let status = json!({ "resourceClaimStatuses": [record.parse::<Value>().unwrap()] });
+        let pod = json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": name }, "status": status });
+        let apply = "apply --server-side --subresource=status --field-manager=ResourceClaimController -o json -f -";
+        records(run(&mut cluster.command(apply), &pod.to_string()).unwrap().parse().unwrap())
+    };
+    let both = records(cluster.get(&format!("pod/{name}")));
+    cluster.signal("kube-controller-manager", "STOP");
+    assert_eq!((both.len(), record_only(both.first().unwrap()).len()), (2, 1));
+    becomes(|| records(cluster.get(&format!("pod/{name}"))), both.clone());
+    assert_eq!(record_only(both.last().unwrap()), both);
+    cluster.signal("kube-controller-manager", "CONT");
 }
 
 fn a_drained_node_is_replaced_within_the_rack_or_the_gang_requeues(cluster: &Cluster) {

@@ -94,7 +94,10 @@ fn a_stateful_set_is_admitted_whole_and_rolls_scales_and_comes_back_from_an_evic
     settles("get statefulset/a", "0 1 2");
     let group = stage.workload("a")["metadata"]["uid"].take();
     settles("set env statefulset/a VERSION=2", "0 1 2");
+    stage.kubectl("annotate statefulset/a berth.dev/spot=never berth.dev/movable=false");
     settles("scale statefulset/a --replicas=3", "0 2 3");
+    let own = stage.workload("a-2")["metadata"]["annotations"].take();
+    assert_eq!(["berth.dev/spot", "berth.dev/movable"].map(|it| &own[it]), ["never", "false"]);
     settles("scale statefulset/a --replicas=1", "0 1 1");
     assert_eq!(stage.workload("a")["metadata"]["uid"], group);
 

@@ -58,6 +58,11 @@ pub fn hasten(cluster: &Cluster) {
     }
 }
 
+/// Kubernetes 1.34 deletes the claims of a pod that has ended and makes them again, for as long as the pod is there.
+pub fn clear_away(cluster: &Cluster) {
+    _ = cluster.try_kubectl("delete pods --field-selector=status.phase!=Pending,status.phase!=Running --wait=false");
+}
+
 fn last(dice: &mut Dice) {
     sleep(Duration::from_millis((500 + dice.below(3000)).into()));
 }

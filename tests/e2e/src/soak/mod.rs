@@ -63,6 +63,7 @@ fn run(cluster: &Cluster, mut dice: Dice, count: usize) {
         eprintln!("{:.0?}: fault {number}, {name}, after {submitted} jobs", began.elapsed());
         fault(cluster, dice.pick(&NODES), &mut dice);
         faults::hasten(cluster);
+        faults::clear_away(cluster);
         auditor.assert_content(cluster);
     }
     until(|| (faults::hasten(cluster), jobs::unfinished(cluster)).1, Vec::is_empty);
