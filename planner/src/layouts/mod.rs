@@ -176,7 +176,12 @@ impl Layouts {
                 let known = self.busy.get(&key).copied().or(request.as_ref().map(|_| now));
                 let Some(last) = Some(now).filter(|_| is_busy).or(known) else { continue };
                 requests.extend(request.filter(|_| now < last + RETURN).map(|layout| (card.name.clone(), layout)));
-                busy.insert(key, last);
+                // A new request may never be stored, and the card is then as cool as it was.
+                if !card.taken.is_empty()
+                    || requests.get(&card.name).is_none_or(|it| card.requested.as_ref() == Some(it))
+                {
+                    busy.insert(key, last);
+                }
             }
             if node.cards.iter().any(|card| card.requested.as_ref() != requests.get(&card.name)) {
                 changes.push((node.name.clone(), requests));

@@ -282,3 +282,12 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_request_that_was_not_stored_is_made_again_at_once() {
+    let mut world = world(1, 2);
+    world.wait([claim(SHARE)]);
+    let [first, second] =
+        [1, 2].map(|now| world.layouts.decide(&world.nodes, &world.waiting, &mut ByNumber, Duration::from_secs(now)));
+    assert_eq!((first.len(), &first), (1, &second));
+}
