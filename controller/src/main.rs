@@ -1,5 +1,6 @@
 //! `berth-controller`: watches in, the planner's decisions out.
 
+mod bucket;
 mod certificate;
 mod claims;
 mod config;

@@ -7,48 +7,17 @@ use std::{
     time::{Duration, Instant},
 };
 
+use crate::bucket::Bucket;
+
 /// Between wakings, on average, after a burst. No event waits for longer.
 const INTERVAL: Duration = Duration::from_millis(10);
 const BURST: u32 = 300;
 
-/// When the wakings so far would have ended, at the allowed rate.
-struct Naps(Instant);
-
-impl Naps {
-    fn take(&mut self, now: Instant) -> Duration {
-        let limit = now + INTERVAL * BURST;
-        self.0 = self.0.clamp(now, limit) + INTERVAL;
-        self.0.saturating_duration_since(limit)
-    }
-}
-
 /// For a runtime to call when it has nothing more to do.
 pub fn before_waiting() -> impl Fn() + Send + Sync {
-    let naps = Mutex::new(Naps(Instant::now()));
+    let wakings = Mutex::new(Bucket::new(INTERVAL, BURST, Instant::now()));
     move || {
-        let nap = naps.lock().unwrap_or_else(PoisonError::into_inner).take(Instant::now());
+        let nap = wakings.lock().unwrap_or_else(PoisonError::into_inner).add(Instant::now());
         std::thread::sleep(nap);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_long_run_of_wakings_is_slowed_and_none_for_long() {
-        let mut now = Instant::now();
-        let mut naps = Naps(now);
-        let mut run = |count, work| {
-            Vec::from_iter((0..count).map(|_| {
-                let nap = naps.take(now + work);
-                now += work + nap;
-                nap.as_millis()
-            }))
-        };
-        assert_eq!(run(1000, INTERVAL), [0; 1000]);
-        assert_eq!(run(BURST - 1, Duration::ZERO), [0; BURST as usize - 1]);
-        assert_eq!(run(3, Duration::from_millis(2)), [8; 3]);
-        assert_eq!(run(2, 2 * INTERVAL), [0; 2]);
     }
 }

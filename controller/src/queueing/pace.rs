@@ -1,8 +1,13 @@
 //! Has cosmetic writes make way while admissions pour out, or the API server pushes back.
 
-use std::{cell::Cell, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    time::Duration,
+};
 
 use tokio::time::{Instant, sleep_until};
+
+use crate::bucket::Bucket;
 
 /// Between urgent writes, on average. More of them are a flood.
 const FLOOD_INTERVAL: Duration = Duration::from_millis(50);
@@ -15,8 +20,7 @@ const BUSY_TIME: Duration = Duration::from_secs(2);
 const TRICKLE: Duration = Duration::from_millis(200);
 
 pub struct Pace {
-    /// When the urgent writes so far would have ended, at the rate that is no flood.
-    drained: Cell<Instant>,
+    urgent: RefCell<Bucket>,
     busy_until: Cell<Instant>,
 }
 
@@ -31,15 +35,15 @@ impl Default for Lane {
 
 impl Default for Pace {
     fn default() -> Self {
-        Self { drained: Instant::now().into(), busy_until: Instant::now().into() }
+        let now = Instant::now();
+        Self { urgent: Bucket::new(FLOOD_INTERVAL, FLOOD_BURST, now.into()).into(), busy_until: now.into() }
     }
 }
 
 impl Pace {
     pub fn note_urgent(&self) {
-        let (now, burst) = (Instant::now(), FLOOD_INTERVAL * FLOOD_BURST);
-        self.drained.set((self.drained.get().max(now) + FLOOD_INTERVAL).min(now + burst));
-        if self.drained.get() == now + burst {
+        let now = Instant::now();
+        if !self.urgent.borrow_mut().add(now.into()).is_zero() {
             self.busy_until.set(now + BUSY_TIME);
         }
     }
@@ -83,7 +87,7 @@ mod tests {
             sleep(FLOOD_INTERVAL).await;
         }
         assert_eq!(time_of_five(&pace).await, 0);
-        (0..FLOOD_BURST).for_each(|_| pace.note_urgent());
+        (0..=FLOOD_BURST).for_each(|_| pace.note_urgent());
         assert_eq!(time_of_five(&pace).await, 800);
         sleep(BUSY_TIME).await;
         assert_eq!(time_of_five(&pace).await, 0);
