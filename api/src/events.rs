@@ -44,7 +44,8 @@ impl Recorder {
         reason: &str,
         note: &str,
     ) -> kube::Result<()> {
-        let events = Api::<Event>::namespaced(self.client.clone(), about.namespace.as_deref().unwrap_or("default"));
+        let namespace = about.namespace.as_deref().filter(|it| !it.is_empty()).unwrap_or("default");
+        let events = Api::<Event>::namespaced(self.client.clone(), namespace);
         let event = event(self.reporter, about, severity, reason, note);
         match events.create(&PostParams::default(), &event).await {
             Err(kube::Error::Api(status)) if status.is_already_exists() => {

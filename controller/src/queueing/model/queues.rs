@@ -1,5 +1,6 @@
 //! Queues, cohorts, flavors and checks: their changes, and their status.
 
+use berth_api::events::Severity;
 use berth_api::kueue::{
     self, AdmissionCheck, ClusterQueueStatus, Cohort, LocalQueueStatus, ResourceFlavor, WorkloadPriorityClass,
     conditions::{self, ACTIVE},
@@ -15,7 +16,7 @@ use crate::{
     queueing::{
         metrics::Owner,
         queue_status::{Meta, Queue, weighted_share},
-        writer::{Change, Kind, Target},
+        writer::{Change, Kind, News, Target},
     },
 };
 
@@ -31,6 +32,18 @@ impl Model {
             patience: digest::patience(it),
             tariff: digest::fleet::tariff(it.annotations()),
         };
+        // The webhook refuses such a flavor, but it may be older than Berth.
+        if let Some((it, Err(why))) = object.as_ref().map(|it| (it, digest::check_flavor(it)))
+            && self.decides
+        {
+            self.output.news.push(News {
+                about: Target { kind: Kind::ResourceFlavor, key: key.clone() },
+                uid: it.uid().unwrap_or_default(),
+                severity: Severity::Warning,
+                reason: "BadAnnotation".into(),
+                note: format!("{why}. Until then it counts as absent"),
+            });
+        }
         self.flavors.remove(&key.name);
         self.flavors.extend(object.as_ref().map(|it| (key.name.clone(), flavor(it))));
         self.planner.apply(Event::Flavor(key.name.clone(), object.as_ref().map(digest::flavor)));

@@ -42,6 +42,7 @@ fn given_only_a_kubeconfig_it_runs_the_queue() {
     run(&mut cluster.command("apply -f -"), &crds).unwrap();
     cluster.kubectl("wait --for=condition=Established crds --all");
     bad_workloads_stop_no_other(cluster);
+    a_flavor_that_no_webhook_saw_is_told_of_its_bad_annotation(cluster);
     it_stands_aside_while_kueue_runs(cluster);
     a_deletion_that_was_missed_frees_its_gpus(cluster, &controller);
     drop(controller);
@@ -68,6 +69,13 @@ fn bad_workloads_stop_no_other(cluster: &Cluster) {
     bad.iter().for_each(|(name, _, why)| says(cluster, name, why));
     cluster.kubectl("delete workloads high broken negative huge");
     says(cluster, "low", "True");
+}
+
+fn a_flavor_that_no_webhook_saw_is_told_of_its_bad_annotation(cluster: &Cluster) {
+    cluster.kubectl("annotate resourceflavor/any berth.dev/packing=tight");
+    comes_to_say(|| cluster.events("any"), "berth.dev/packing");
+    becomes(|| load(cluster, "clusterqueue/cq"), "0 1 1");
+    cluster.kubectl("annotate resourceflavor/any berth.dev/packing-");
 }
 
 fn it_stands_aside_while_kueue_runs(cluster: &Cluster) {

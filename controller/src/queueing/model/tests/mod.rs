@@ -300,3 +300,14 @@ fn the_fleet_is_told_only_of_workloads_with_its_own_checks_whichever_comes_first
     world.set_status(&json!({}));
     assert_eq!(world.model.output.sent, [key("w"), key("w")]);
 }
+
+#[test]
+fn a_flavor_is_told_of_an_annotation_that_cannot_be_read() {
+    let news = |price: &str| {
+        let mut model = Model::new(Config::default().into(), true);
+        let metadata = json!({ "annotations": { berth_api::names::PRICE_ANNOTATION: price } });
+        model.flavor(Key::new("", "f"), object(json!({ "metadata": metadata, "spec": {} }), &json!({})));
+        Vec::from_iter(model.output.news.into_iter().map(|it| (it.reason, it.note.contains("like 2.50"))))
+    };
+    assert_eq!(["2.50", "$2"].map(news), [vec![], vec![("BadAnnotation".into(), true)]]);
+}
