@@ -24,7 +24,8 @@ fn job(dice: &mut Dice, name: &str) -> Value {
         _ => (1 + dice.below(2), with_gpus(dice.pick(&[1, 2, 4, 8])), None),
     };
     let mut job = gang(name, pods, pod, level);
-    job["spec"]["template"]["metadata"]["annotations"][SECONDS] = (20 + dice.below(60)).to_string().into();
+    // About 130 jobs fill the nodes. At these lengths that takes 1.3 new jobs a second, half of what two cores start.
+    job["spec"]["template"]["metadata"]["annotations"][SECONDS] = (40 + dice.below(120)).to_string().into();
     if dice.one_in(25) {
         job["metadata"]["labels"]["kueue.x-k8s.io/priority-class"] = "high".into();
     }
