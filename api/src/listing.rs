@@ -10,7 +10,14 @@ use serde::de::DeserializeOwned;
 pub const PAGE: u32 = 250;
 
 pub fn all<K: Clone + Debug + DeserializeOwned>(api: Api<K>) -> impl Stream<Item = kube::Result<K>> {
-    let first = (api, Some(ListParams::default().limit(PAGE)));
+    matching(api, ListParams::default())
+}
+
+pub fn matching<K: Clone + Debug + DeserializeOwned>(
+    api: Api<K>,
+    params: ListParams,
+) -> impl Stream<Item = kube::Result<K>> {
+    let first = (api, Some(params.limit(PAGE)));
     let pages = stream::try_unfold(first, |(api, page)| async move {
         let Some(page) = page else { return Ok::<_, kube::Error>(None) };
         let list = api.list(&page).await?;

@@ -185,3 +185,18 @@ fn with_selectors<T: Default + Send>(
         || thread::scope(|scope| thread::Builder::new().stack_size(STACK).spawn_scoped(scope, run).ok()?.join().ok());
     is_needed.then(on_large_stack).flatten().unwrap_or_default()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn answers_to_ever_new_selectors_do_not_pile_up() {
+        let mut catalog = Catalog::default();
+        for count in 0..=MOST_KEPT as u64 {
+            catalog.most(&[format!("{count} > 0")]);
+            catalog.part(&[], Some(count));
+        }
+        assert_eq!((catalog.counts.len(), catalog.parts.len()), (1, 1));
+    }
+}

@@ -28,7 +28,7 @@ pub struct Machines {
     all: BTreeMap<String, Machine>,
     /// By the slice: its node, or its driver if many nodes reach its devices.
     slices: BTreeMap<String, Result<String, String>>,
-    /// By the host name, where that is not the Node's name. It outlasts the Node, since workloads may still name that.
+    /// By the host name, where that is not the Node's name. It outlasts the Node for a while, since workloads may still name that.
     names: BTreeMap<String, String>,
     /// By all that it is made of.
     hardware: BTreeMap<String, Weak<Hardware>>,
@@ -52,6 +52,9 @@ impl Marks {
         Self { is_held: find(HELD_TAINT).is_some(), emptied: seconds.map(Time::from_secs) }
     }
 }
+
+/// The host names of at least so many departed nodes are kept before all such are forgotten.
+const SPARE_NAMES: usize = 1000;
 
 const NOTICES: [&str; 6] = [
     "aws-node-termination-handler/spot-itn",
@@ -164,6 +167,9 @@ impl Machines {
 
     /// The nodes that have changed since the last call.
     pub fn take_changes(&mut self, now: Time) -> Vec<(String, Option<planner::Node>)> {
+        if self.names.len() > 2 * self.all.len() + SPARE_NAMES {
+            self.names.retain(|_, node| self.all.contains_key(node));
+        }
         let changes = Vec::from_iter(mem::take(&mut self.changed).into_iter().map(|name| {
             let node = self.all.get_mut(&name).and_then(|it| it.assemble(&name, &mut self.hardware, now));
             if self.all.get(&name).is_some_and(|it| it.node.is_none() && it.slices.is_empty()) {
@@ -325,4 +331,27 @@ fn add_cards(
         divided.push(Vec::from_iter(offers.iter().filter(|it| **it != whole).map(device)));
     }
     hardware.devices.extend(divided.into_iter().rev().flatten());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn host_names_outlast_their_nodes_but_do_not_pile_up() {
+        let mut machines = Machines::default();
+        let mut set = |name: &str, is_there: bool| {
+            let mut node = Node::default();
+            node.labels_mut().insert(HOSTNAME.into(), name.to_uppercase());
+            machines.set_node(name, is_there.then_some(&node));
+            machines.take_changes(Time::from_secs(0));
+            [machines.named("STAYS"), machines.named(&name.to_uppercase())].map(String::from)
+        };
+        set("stays", true);
+        for name in (0..3 * SPARE_NAMES).map(|it| format!("n{it}")) {
+            set(&name, true);
+            assert_eq!(set(&name, false), ["stays", &name]);
+        }
+        assert!(machines.names.len() < 2 * SPARE_NAMES);
+    }
 }

@@ -22,5 +22,4 @@ pub use pods::{company, ports};
 pub use requests::{Bounds, of_pod as requests_of};
 pub use tpus::{shared_slice as shared_tpu_slice, slice_of as tpu_slice};
 pub use volumes::{Volumes, claims_of as volume_claims};
-pub use wants::SHARES;
 pub use workloads::{MOST_PODS, Prices, Sets, admission};

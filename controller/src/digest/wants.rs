@@ -2,7 +2,7 @@
 
 use berth_api::names::{GPU_CLASS, GPU_RESOURCE, SHARE_CLASS, TPU_DRIVER};
 use berth_layout::{TPU_RESOURCE, is_accelerator};
-use berth_planner::{Constraint, DeviceAsk, Resources, Selector, Wants};
+use berth_planner::{Constraint, DeviceAsk, Resources, Selector, Special, Wants};
 use k8s_openapi::api::{
     core::v1::Toleration,
     resource::v1::{DeviceSubRequest, DeviceToleration},
@@ -15,15 +15,20 @@ use super::{
 };
 use crate::{claims::exactly, selector::expressions};
 
-pub const SHARES: &str = "GPU shares";
-pub const TPU_CHIPS: &str = "TPU chips";
+fn special(name: &str) -> Option<Special> {
+    match name {
+        TPU_DRIVER | TPU_RESOURCE => Some(Special::TpuChips),
+        SHARE_CLASS => Some(Special::Shares),
+        _ => None,
+    }
+}
 
 /// For people.
 fn plural(name: &str, is_class: bool) -> String {
     match name {
         GPU_CLASS | GPU_RESOURCE => "GPUs".into(),
-        TPU_DRIVER | TPU_RESOURCE => TPU_CHIPS.into(),
-        SHARE_CLASS => SHARES.into(),
+        TPU_DRIVER | TPU_RESOURCE => "TPU chips".into(),
+        SHARE_CLASS => "GPU shares".into(),
         "mig.nvidia.com" => "MIG partitions".into(),
         "rdma.berth.dev" | "mrdma.google.com" => "RDMA NICs".into(),
         _ if is_class => format!("devices of class {name}"),
@@ -80,6 +85,7 @@ impl Devices {
         };
         Ok(Some(DeviceAsk {
             what: format!("{}{}", if own.is_empty() { "" } else { "matching " }, plural(name, true)),
+            special: special(name),
             count: (!is_for_all(request)).then(|| request.count.unwrap_or(1).try_into().unwrap_or(u32::MAX)),
             selectors: Some(self.compile(of_class.iter().chain(&own))?),
             capacity: capacity.map(|(name, it)| (name.clone(), amount(it))).collect(),
@@ -99,6 +105,7 @@ impl Devices {
             {
                 wants.requests.push(vec![DeviceAsk {
                     what: plural(resource, false),
+                    special: special(resource),
                     count: Some(amount.0.div_ceil(1000).try_into().unwrap_or(u32::MAX)),
                     limit: Some(resource.clone()),
                     selectors: class.map(|all| self.compile(all.iter())).transpose()?,

@@ -52,10 +52,18 @@ pub struct Wants {
     pub constraints: Vec<Constraint>,
 }
 
+/// The devices that have rules of their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Special {
+    Shares,
+    TpuChips,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct DeviceAsk {
     /// For people, in the plural.
     pub what: String,
+    pub special: Option<Special>,
     /// Absent for all that match.
     pub count: Option<u32>,
     /// A limit is served by the device plugin's devices, or by the node's own count, or else by `selectors`.

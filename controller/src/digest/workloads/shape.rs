@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use berth_api::kueue::{self, Ranks};
-use berth_planner::{Key, Labels, Needs, PodSet, PodShape, Reach, Resources, Toleration, TopologyRequest, Wants};
+use berth_planner::{
+    Key, Labels, Needs, PodSet, PodShape, Reach, Resources, Special, Toleration, TopologyRequest, Wants,
+};
 use k8s_openapi::api::core::v1::PodSpec;
 
 use super::{Prices, Set, Source};
-use crate::digest::{nodes, pods, toleration, tpus, volumes, wants::TPU_CHIPS};
+use crate::digest::{nodes, pods, toleration, tpus, volumes};
 
 /// The part that depends on the Workload alone.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -90,7 +92,7 @@ impl Prices {
     pub(super) fn keep_to_tpu_slices(&self, sets: &[Set], priced: &mut [PodSet]) -> Option<()> {
         let ask = |set: &PodSet| {
             let mut asks = set.pod.as_ref()?.needs.wants.requests.iter().filter_map(|it| it.first());
-            asks.find(|it| it.what.ends_with(TPU_CHIPS)).map(|it| it.count)
+            asks.find(|it| it.special == Some(Special::TpuChips)).map(|it| it.count)
         };
         let mut with_tpus = Vec::from_iter(priced.iter_mut().filter(|it| ask(it).is_some()));
         let (count, pods) =

@@ -10,9 +10,11 @@ use std::time::Duration;
 
 use berth_api::{
     kueue::PodSet,
+    listing,
     names::{MAX_LABEL_VALUE, short_hash},
 };
 use berth_planner::Key;
+use futures::{TryStreamExt, future};
 use k8s_openapi::{
     api::core::v1::{Pod, PodSpec},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
@@ -94,7 +96,8 @@ pub async fn list(client: &kube::Client, job: &JobId, are_labelled: bool) -> kub
         pods.extend(api.list(&ListParams::default().labels(&format!("{SELECTOR},{GROUP_LABEL}={name}"))).await?);
     }
     if job.kind == GROUP && pods.is_empty() {
-        pods.extend(api.list(&ListParams::default().labels(SELECTOR)).await?);
+        let all = listing::matching(api, ListParams::default().labels(SELECTOR));
+        pods = all.try_filter(|it| future::ready(id(it) == *job)).try_collect().await?;
     }
     pods.retain(|it| id(it) == *job);
     Ok(pods)

@@ -6,12 +6,11 @@ use berth_api::kueue::{
     GROUP, Workload,
     conditions::{self, ADMITTED, FINISHED, MOVING},
 };
-use berth_planner::{Decision, Demand, Event, Holding, Key, Preemptor, State, Time};
+use berth_planner::{Decision, Demand, Event, Holding, Key, Preemptor, Special, State, Time};
 
 use super::Model;
 use crate::{
     clock,
-    digest::SHARES,
     queueing::{
         lifecycle::{self, Context, QueueRules},
         record::Record,
@@ -141,7 +140,7 @@ impl Model {
         {
             let wants = sets.iter_mut().filter_map(|it| it.pod.as_mut()).map(|it| &mut Arc::make_mut(it).needs.wants);
             let asks = wants.flat_map(|it| Arc::make_mut(it).requests.iter_mut().flatten());
-            asks.for_each(|it| it.is_solitary = it.what.ends_with(SHARES));
+            asks.for_each(|it| it.is_solitary = it.special == Some(Special::Shares));
         }
         Some(workload)
     }

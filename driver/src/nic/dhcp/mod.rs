@@ -226,6 +226,14 @@ mod tests {
     }
 
     #[test]
+    fn a_server_cannot_have_a_lease_renewed_without_pause() {
+        let options = [(wire::LIFETIME, [0, 0, 0, 60]), (wire::SERVER, [10, 0, 5, 1]), (wire::RENEWAL_TIME, [0; 4])];
+        let options = options.into_iter().map(|(code, value)| (code, value.to_vec())).collect();
+        let reply = Reply { id: 0, from: [0; 6], address: [10, 0, 5, 8].into(), options };
+        assert_eq!(lease(&reply, [0; 6], 100).unwrap().renews, 101);
+    }
+
+    #[test]
     fn a_lease_with_a_bad_option_is_not_taken() {
         for option in [
             (wire::ROUTES, &[33, 1, 1, 1, 1, 1, 0, 0, 0, 0][..]),
