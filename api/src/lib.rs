@@ -1,6 +1,7 @@
 //! The Kubernetes vocabulary that the agent and the controller share.
 
 pub mod claim;
+pub mod deletion;
 pub mod device;
 pub mod events;
 pub mod gpu_config;

@@ -4,6 +4,7 @@ use std::{cmp::Ordering, fmt, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use berth_api::{
+    deletion,
     events::{Recorder, Severity},
     kueue::{AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload, WorkloadStatus},
     own::{CapacityReport, GpuProfile, SavingsReport},
@@ -16,7 +17,7 @@ use k8s_openapi::api::{
 };
 use kube::{
     Client,
-    api::{ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, Preconditions},
+    api::{ApiResource, DynamicObject, Patch, PatchParams},
     core::Request,
 };
 use serde::{Serialize, de::IgnoredAny};
@@ -273,9 +274,7 @@ impl Writer {
                 request.patch_subresource("status", name, &merge.force(), &Patch::Apply(object))
             }
             Change::Delete | Change::DeleteJob(_) => {
-                let preconditions =
-                    Some(Preconditions { uid: Some(uid.clone()).filter(|it| !it.is_empty()), resource_version: None });
-                request.delete(name, &DeleteParams { preconditions, ..DeleteParams::background() })
+                request.delete(name, &deletion::cascading(Some(uid.clone()).filter(|it| !it.is_empty())))
             }
         };
         let began = Instant::now();

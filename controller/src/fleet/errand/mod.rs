@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_api::{
+    deletion,
     kueue::Workload,
     report::{describe, refusal},
 };
@@ -17,7 +18,7 @@ use berth_planner::{
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::{ApiResource, DeleteParams, DynamicObject, ListParams, PostParams, Preconditions},
+    api::{ApiResource, DynamicObject, ListParams, PostParams},
     core::NamespaceResourceScope,
 };
 use serde_json::Value;
@@ -116,9 +117,8 @@ impl<'a> Errand<'a> {
     }
 
     async fn delete(&self, kind: &ApiResource, object: &impl ResourceExt) -> Result<()> {
-        let preconditions = Some(Preconditions { uid: object.uid(), resource_version: None });
-        let params = DeleteParams { preconditions, ..DeleteParams::background() };
-        match self.any(&self.session.client, kind).delete(&object.name_any(), &params).await {
+        match self.any(&self.session.client, kind).delete(&object.name_any(), &deletion::cascading(object.uid())).await
+        {
             Err(error) if refusal(&error) != Some(404) => Err(error.into()),
             _ => Ok(()),
         }

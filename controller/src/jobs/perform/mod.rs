@@ -25,7 +25,7 @@ use k8s_openapi::{
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::{DeleteParams, Patch, PatchParams, Preconditions},
+    api::{Patch, PatchParams},
     core::NamespaceResourceScope,
 };
 use on_workload::NoPriorityClass;
@@ -107,9 +107,4 @@ impl Performer {
         let api = self.api::<K>(&object.namespace().unwrap_or_default());
         Ok(api.patch_metadata(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)?)
     }
-}
-
-/// Spares another that has taken its name.
-fn deletion_of(object: &impl ResourceExt) -> DeleteParams {
-    DeleteParams::default().preconditions(Preconditions { uid: object.uid(), resource_version: None })
 }

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use berth_api::{
+    deletion,
     events::Severity,
     kueue::{
         PodSet, Workload,
@@ -21,7 +22,7 @@ use kube::{
 };
 use serde_json::json;
 
-use super::{Arrivals, POD_POLL, Performer, deletion_of};
+use super::{Arrivals, POD_POLL, Performer};
 use crate::{
     clock,
     jobs::{
@@ -205,7 +206,7 @@ impl Performer {
         let (api, name) = (self.api::<Pod>(&pod.namespace().unwrap_or_default()), pod.name_any());
         let deleted = async {
             api.patch_status(&name, &PatchParams::default(), &patch).await?;
-            api.delete(&name, &deletion_of(pod)).await
+            api.delete(&name, &deletion::of(pod.uid())).await
         };
         match deleted.await {
             Err(error) if refusal(&error) != Some(404) => return Err(error).context("deleting the pod"),

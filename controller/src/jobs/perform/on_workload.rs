@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use berth_api::{
+    deletion,
     events::Severity,
     kueue::{
         GROUP, PodSet, PriorityClassRef, ReclaimablePods, Timestamp, Workload, WorkloadPriorityClass, WorkloadSpec,
@@ -28,7 +29,7 @@ use kube::{
 };
 use serde_json::json;
 
-use super::{Performer, deletion_of};
+use super::Performer;
 use crate::{
     clock, flavors,
     jobs::{
@@ -246,7 +247,7 @@ impl Performer {
             return self.let_go(workload).await;
         }
         let workloads = self.api::<Workload>(&workload.namespace().unwrap_or_default());
-        match workloads.delete(&workload.name_any(), &deletion_of(workload)).await {
+        match workloads.delete(&workload.name_any(), &deletion::of(workload.uid())).await {
             Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(()),
             // At once, or it would look as if its owner had deleted it.
             deleted => match deleted?.left().filter(step::is_held) {

@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, sync::Mutex, time::Duration};
 
 use anyhow::{Context, Result};
-use berth_api::{events::Severity, report::refusal};
+use berth_api::{deletion, events::Severity, report::refusal};
 use berth_planner::Time;
 use k8s_openapi::api::{apps::v1::ReplicaSet, core::v1::Pod};
 use kube::{
@@ -15,7 +15,7 @@ use kube::{
     core::Selector,
 };
 
-use super::{Performer, deletion_of};
+use super::Performer;
 use crate::{
     clock, digest,
     jobs::gated::{is_alive, is_gated, is_ready},
@@ -117,7 +117,7 @@ impl Performer {
         }
         for old in evicted.into_iter().rev() {
             self.pauses.begin(old);
-            let params = EvictParams { delete_options: Some(deletion_of(old)), ..EvictParams::default() };
+            let params = EvictParams { delete_options: Some(deletion::of(old.uid())), ..EvictParams::default() };
             match pods.evict(&old.name_any(), &params).await {
                 // Its PodDisruptionBudget has the last word.
                 Err(error) if refusal(&error) == Some(429) => break,

@@ -1,0 +1,12 @@
+//! Deletions that spare another object which has taken the name.
+
+use kube::api::{DeleteParams, Preconditions};
+
+pub fn of(uid: Option<String>) -> DeleteParams {
+    DeleteParams::default().preconditions(Preconditions { uid, resource_version: None })
+}
+
+/// With its dependents, which a Job would otherwise leave behind.
+pub fn cascading(uid: Option<String>) -> DeleteParams {
+    DeleteParams { preconditions: of(uid).preconditions, ..DeleteParams::background() }
+}
