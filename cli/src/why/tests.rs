@@ -49,6 +49,14 @@ fn what_is_hidden_is_said_to_be_and_not_guessed_at() {
 }
 
 #[test]
+fn another_namespaces_queue_of_the_same_name_is_not_taken_for_its_own() {
+    let objects = cluster([train(8, "WaitingForQuota", SHORT)].into_iter().chain(team("audio", 7, 1, 0)));
+    let objects = objects.narrowed(|_, namespace| !namespace.is_empty());
+    let text = drawn(&tell(&evidence("speech/train", objects)), false);
+    assert!(text.contains("its LocalQueue uses 0 GPUs"), "{text}");
+}
+
+#[test]
 fn fragmentation_is_told_from_a_full_cluster_and_a_failed_gpu_is_named() {
     let lack = |gpus| {
         train(

@@ -1,5 +1,7 @@
 //! GPUs that fail and recover, on a cluster with no alpha feature.
 
+use serde_json::json;
+
 use crate::rig::{
     NODE_2, Stage, becomes, comes_to_say,
     manifests::{Pod, mig, template},
@@ -71,6 +73,18 @@ fn with_one_gpu_lost_the_device_plugin_gives_neighbours_from_the_rest() {
         stage.await_running(name);
         assert_eq!(stage.in_pod(name, "ls /dev | grep -x 'nvidia[0-9]' | tr -d 'a-z\\n'"), expected);
     }
+}
+
+#[test]
+fn a_gpu_that_does_not_answer_is_not_said_to_be_unused() {
+    let stage = Stage::new();
+    let all = template("all", json!({ "deviceClassName": "gpu.nvidia.com", "count": 8 }));
+    stage.apply(&[all, Pod::new().on(NODE_2).claims(&["all"]).named("all")]);
+    stage.await_running("all");
+    let measured = || stage.metric(NODE_2, "holder_memory_used_bytes", r#"pod="all""#).len();
+    becomes(measured, 8);
+    stage.meddle(NODE_2, "berth-machine fault freeze 2", "berth-machine fault clear");
+    becomes(measured, 7);
 }
 
 #[test]

@@ -65,6 +65,36 @@ fn what_is_wiped_comes_back_and_then_nothing_is_written() {
 }
 
 #[test]
+fn a_refusal_that_comes_again_is_told_again() {
+    let stage = Stage::new();
+    let of = |kind, spec| json!({ "apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": { "name": "racks" }, "spec": spec });
+    let rules = json!([{ "apiGroups": [""], "apiVersions": ["v1"], "resources": ["nodes"], "operations": ["UPDATE"] }]);
+    let expression = "!('shut' in object.metadata.labels && 'berth.dev/rack' in object.metadata.labels)";
+    let policy =
+        json!({ "matchConstraints": { "resourceRules": rules }, "validations": [{ "expression": expression }] });
+    stage.afterwards(|cluster| {
+        drop(cluster.try_kubectl(&format!("label node/{NODE_1} shut-")));
+        drop(cluster.try_kubectl("delete validatingadmissionpolicies,validatingadmissionpolicybindings racks"));
+    });
+    stage.apply(&[
+        of("ValidatingAdmissionPolicy", policy),
+        of("ValidatingAdmissionPolicyBinding", json!({ "policyName": "racks", "validationActions": ["Deny"] })),
+    ]);
+    becomes(|| stage.try_kubectl(&format!("label node/{NODE_1} shut=yes --dry-run=server")).is_err(), true);
+    let told = || {
+        let events = stage.within("default").list("events --field-selector=reason=LabellingFailed");
+        let own = events.iter().filter(|it| text(&it["message"]).contains("racks"));
+        own.map(|it| it["series"]["count"].as_u64().unwrap_or(1)).sum::<u64>()
+    };
+    for times in 1..=2 {
+        stage.kubectl(&format!("label node/{NODE_1} shut=yes berth.dev/rack-"));
+        becomes(told, times);
+        stage.kubectl(&format!("label node/{NODE_1} shut-"));
+        becomes(|| text(&stage.labels(NODE_1)["berth.dev/rack"]), "subblock-1");
+    }
+}
+
+#[test]
 fn a_link_that_the_host_comes_to_depend_on_is_withdrawn() {
     let stage = Stage::new();
     stage.meddle(

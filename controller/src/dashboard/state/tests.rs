@@ -89,3 +89,17 @@ fn a_large_cluster_is_shown_a_page_at_a_time() {
     assert_eq!(size(json!({ "tab": "queues" }), "queues", "rows"), json!([500, 2011]));
     assert_eq!(size(json!({ "tab": "queues", "filter": "lq-2009" }), "queues", "rows"), json!([2, 2]));
 }
+
+#[test]
+fn a_jobs_causes_are_cut_in_number_and_length() {
+    let causes = format!("in flavor f it needs {}, ", "é".repeat(600)).repeat(20);
+    let message = format!("couldn't assign flavors to pod set main: {causes}");
+    let (mut job, time) = (workload("own", "job"), "2027-01-01T00:00:00Z");
+    job["status"]["conditions"] = json!([
+        { "type": "QuotaReserved", "status": "False", "reason": "Pending", "message": message, "lastTransitionTime": time },
+    ]);
+    let state = shown(&snapshot([job]), &rights("", &[]), json!({ "tab": "jobs" }));
+    let causes: Vec<String> = serde_json::from_value(state["jobs"]["rows"][0]["causes"].clone()).unwrap();
+    assert_eq!(causes.len(), 16);
+    assert!(causes.iter().all(|it| it.ends_with("é…") && it.len() <= 1003), "{causes:?}");
+}
