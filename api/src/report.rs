@@ -2,6 +2,7 @@
 
 use std::{error::Error, iter::successors};
 
+use kube::core::Status;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -21,8 +22,17 @@ pub fn describe(error: &(dyn Error + 'static)) -> String {
 
 /// The HTTP status with which the API server refused a call, if that is what went wrong.
 pub fn refusal(error: &(dyn Error + 'static)) -> Option<u16> {
+    status(error).map(|it| it.code)
+}
+
+/// Whether a creation failed because the name is in use. A 409 alone does not show that: a busy ResourceQuota gives one too.
+pub fn is_taken(error: &(dyn Error + 'static)) -> bool {
+    status(error).is_some_and(Status::is_already_exists)
+}
+
+fn status<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a Status> {
     successors(Some(error), |error| (*error).source()).find_map(|cause| match cause.downcast_ref() {
-        Some(kube::Error::Api(status)) => Some(status.code),
+        Some(kube::Error::Api(status)) => Some(&**status),
         _ => None,
     })
 }
@@ -37,8 +47,6 @@ pub fn decode<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
 
 #[cfg(test)]
 mod tests {
-    use kube::core::Status;
-
     use super::*;
 
     #[derive(Debug, thiserror::Error)]
@@ -50,5 +58,11 @@ mod tests {
         let status = Status { code: 403, message: "exceeded quota".into(), ..Status::default() };
         let error = Context(kube::Error::Api(status.into()));
         assert_eq!((describe(&error).as_str(), refusal(&error)), ("starting the job: exceeded quota", Some(403)));
+    }
+
+    #[test]
+    fn a_conflict_does_not_show_that_a_name_is_taken() {
+        let error = |reason| Context(kube::Error::Api(Status::failure("", reason).with_code(409).into()));
+        assert_eq!(["AlreadyExists", "Conflict"].map(|it| is_taken(&error(it))), [true, false]);
     }
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use berth_api::{names::short_hash, report::refusal};
+use berth_api::{names::short_hash, report::is_taken};
 use berth_driver::nic::Nic;
 use k8s_openapi::{
     api::networking::v1::{IPAddress, IPAddressSpec, ParentReference},
@@ -50,7 +50,7 @@ pub async fn take(agent: &Agent, nic: &Nic, range: &Range) -> Result<IpAddr> {
             continue;
         }
         match patiently(api.create(&Default::default(), &object(&node, &name, ip))).await {
-            Err(error) if refusal(&*error) == Some(409) => guesses += 1,
+            Err(error) if is_taken(&*error) => guesses += 1,
             created => return created.map(|_| ip).with_context(|| format!("creating IPAddress {ip}")),
         }
         if guesses == GUESSES {

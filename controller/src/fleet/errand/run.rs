@@ -7,7 +7,7 @@ use berth_api::{
         conditions::{self, ADMITTED, DISPATCHED},
     },
     names::LEASE_ANNOTATION,
-    report::refusal,
+    report::is_taken,
 };
 use berth_planner::{
     Time,
@@ -144,7 +144,7 @@ impl Errand<'_> {
     async fn send_job(&self, job: &Job, workload: &Workload) -> Result<()> {
         let kind = job.kind.resource();
         match self.create(&kind, self.session.job_twin(job, workload)).await {
-            Err(error) if refusal(&*error) == Some(409) => {
+            Err(error) if is_taken(&*error) => {
                 let other = self.any(&self.session.client, &kind).get_metadata(&job.name_any()).await?;
                 // An earlier job's twin is on its way out.
                 let is_own = self.session.is_own(&other.metadata);

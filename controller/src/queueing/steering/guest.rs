@@ -44,6 +44,10 @@ pub struct Guest {
     pub offered: Option<usize>,
     /// Since when it has been refused by the scheduler, has been stalled, or has had a card that has failed.
     pub troubled: Option<Time>,
+    /// Whether its status names any from a template.
+    pub has_made_claims: bool,
+    /// Since when the scheduler has said nothing of it, and its claims have not been looked for.
+    pub ignored: Option<Time>,
 }
 
 #[derive(PartialEq)]
@@ -82,6 +86,10 @@ fn is_movable(annotations: &Labels) -> Option<bool> {
     if is_pinned { Some(false) } else { digest::is_movable(annotations).unwrap_or(Some(false)) }
 }
 
+fn has_made_claims(pod: &Pod) -> bool {
+    pod.status.iter().flat_map(|it| &it.resource_claim_statuses).any(|it| !it.is_empty())
+}
+
 fn lacks_claims(pod: &Pod) -> bool {
     let made = pod.status.iter().flat_map(|it| &it.resource_claim_statuses).flatten().count();
     let wanted = pod.spec.iter().flat_map(|it| &it.resource_claims).flatten();
@@ -91,8 +99,7 @@ fn lacks_claims(pod: &Pod) -> bool {
 /// Kubernetes 1.34, once it has recorded a pod's claims apart, erases one whenever it records the other. The kubelet can then
 /// neither start the pod nor delete it.
 pub fn has_lost_claims(pod: &Pod) -> bool {
-    let has_any = pod.status.iter().flat_map(|it| &it.resource_claim_statuses).any(|it| !it.is_empty());
-    node_of(pod).is_some() && has_any && lacks_claims(pod)
+    node_of(pod).is_some() && has_made_claims(pod) && lacks_claims(pod)
 }
 
 /// The kubelet gives a pod that is never restarted no new sandbox if it has a container, even one that has not started.
@@ -173,6 +180,8 @@ impl Guest {
             is_stalled: state == State::Bound && is_stalled(pod),
             offered: None,
             troubled: None,
+            has_made_claims: has_made_claims(pod),
+            ignored: None,
             state,
         })
     }

@@ -8,6 +8,7 @@
 //!
 //! A seat is moved only while a pod waits for it, so a gang that runs is never disturbed for one that it does not need.
 
+mod claims;
 mod guest;
 mod mending;
 mod moving;
@@ -33,6 +34,8 @@ const MOVE: Duration = Duration::from_secs(12);
 const UNDO: Duration = Duration::from_secs(26);
 /// Those are counted from its node's last change of layout, for at most this long.
 const LAYOUT_TIME: Duration = Duration::from_secs(60);
+/// The scheduler says nothing of a pod whose claim is gone, so such a silence is looked into this often.
+const SILENCE: Duration = Duration::from_secs(10);
 /// A card may be back, or a stalled pod have started, within this time.
 const FAULT_TIME: Duration = Duration::from_secs(20);
 /// How long a node that has refused a pod is passed over when a seat moves.
@@ -112,7 +115,7 @@ impl Flock {
         if let Some(old) =
             old.filter(|it| it.uid == guest.uid && (it.state == State::Bound) == (guest.state == State::Bound))
         {
-            (guest.offered, guest.troubled) = (old.offered, old.troubled);
+            (guest.offered, guest.troubled, guest.ignored) = (old.offered, old.troubled, old.ignored);
         }
         self.guests.insert(name, guest);
     }
@@ -219,6 +222,12 @@ impl Flock {
                     }
                     let is_overdue = seat.state != SeatState::Blocked && outcome.has_come(since + MOVE, now);
                     refused.extend(is_overdue.then(|| (seat, words.clone())));
+                }
+                (State::Steered { refusal: None, .. }, ..) if guest.has_made_claims => {
+                    if guest.ignored.take_if(|since| *since + SILENCE <= now).is_some() {
+                        outcome.moves.push((name.clone(), Move::Restore));
+                    }
+                    outcome.has_come(*guest.ignored.get_or_insert(now) + SILENCE, now);
                 }
                 _ => {}
             }

@@ -4,33 +4,27 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_api::{
-    listing,
-    names::{self, HELD_TAINT, MAX_OBJECT_NAME, RAIL, RAILS_ANNOTATION, SHARE_CLASS, TOPOLOGY_GATE},
-    quantity::format_bytes,
-    report::refusal,
+    deletion, listing,
+    names::{HELD_TAINT, RAILS_ANNOTATION, TOPOLOGY_GATE},
+    report::{is_taken, refusal},
 };
 use berth_planner::{Key, Labels};
 use futures::{TryStreamExt, future};
-use k8s_openapi::{
-    api::{
-        core::v1::{Pod, Toleration},
-        resource::v1::{CELDeviceSelector, CapacityRequirements, DeviceSelector, ResourceClaim},
-    },
-    apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::ObjectMeta},
+use k8s_openapi::api::{
+    core::v1::{Pod, Toleration},
+    resource::v1::{ResourceClaim, ResourceClaimTemplate},
 };
 use kube::{
     Api, Client, ResourceExt,
-    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
+    api::{DeleteParams, EvictParams, Patch, PatchParams, PostParams, Preconditions},
 };
-use serde::de::IgnoredAny;
 use serde_json::json;
 
-use crate::{claims::at_least, clock, work_queue::Next};
+use super::claims::{CLAIM_NAME_ANNOTATION, enlarge_shares, from_template, on_rails};
+use crate::{clock, work_queue::Next};
 
 /// Without it, a Job does not count a pod that is deleted as one that failed.
 const TRACKING_FINALIZER: &str = "batch.kubernetes.io/job-tracking";
-/// On a claim from a template: the pod's name for it.
-const CLAIM_NAME_ANNOTATION: &str = "resource.kubernetes.io/pod-claim-name";
 /// For Kubernetes to make a pod's claims.
 const CLAIM_POLL: Duration = Duration::from_millis(200);
 const CLAIM_TIME: Duration = Duration::from_secs(20);
@@ -50,12 +44,19 @@ pub enum Move {
     Stay,
     /// Records all its claims in its status. With a second owner, they stay there.
     Pin,
+    /// Makes again any claim that its status names and that is gone.
+    Restore,
 }
 
 pub async fn write(client: &Client, key: &Key, uid: &str, step: Move) -> Result<Next> {
-    let (pods, claims) =
-        (Api::namespaced(client.clone(), &key.namespace), Api::namespaced(client.clone(), &key.namespace));
-    match (Writing { pods, claims, name: &key.name, uid }).write(step).await {
+    let writing = Writing {
+        pods: Api::namespaced(client.clone(), &key.namespace),
+        claims: Api::namespaced(client.clone(), &key.namespace),
+        templates: Api::namespaced(client.clone(), &key.namespace),
+        name: &key.name,
+        uid,
+    };
+    match writing.write(step).await {
         // Its next version is on its way.
         Err(error) if matches!(refusal(&*error), Some(404)) => Ok(Next::Done),
         result => result,
@@ -65,6 +66,7 @@ pub async fn write(client: &Client, key: &Key, uid: &str, step: Move) -> Result<
 struct Writing<'a> {
     pods: Api<Pod>,
     claims: Api<ResourceClaim>,
+    templates: Api<ResourceClaimTemplate>,
     name: &'a str,
     uid: &'a str,
 }
@@ -122,8 +124,25 @@ impl Writing<'_> {
             }
             Move::Stay => self.track().await?,
             Move::Pin => self.pin().await.context("recording its claims")?,
+            Move::Restore => self.restore().await.context("restoring its claims")?,
         }
         Ok(Next::Done)
+    }
+
+    /// Kubernetes, if its watch of claims lags, records one again that has just been replaced, and never notices that it is gone.
+    async fn restore(&self) -> kube::Result<()> {
+        let pod = self.pods.get(self.name).await?;
+        let waits = pod.uid().as_deref() == Some(self.uid) && pod.metadata.deletion_timestamp.is_none();
+        let Some(spec) = pod.spec.as_ref().filter(|it| waits && it.node_name.is_none()) else { return Ok(()) };
+        for own in spec.resource_claims.iter().flatten() {
+            if let Some((template, name)) = own.resource_claim_template_name.as_ref().zip(recorded(&pod, &own.name))
+                && self.claims.get_metadata_opt(name).await?.is_none()
+                && let Some(template) = self.templates.get(template).await?.spec
+            {
+                self.create_claim(&from_template(template, &pod, &own.name, name)).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn pin(&self) -> kube::Result<()> {
@@ -141,16 +160,13 @@ impl Writing<'_> {
     }
 
     fn deletion(&self, dry_run: bool) -> DeleteParams {
-        let preconditions = Some(Preconditions { uid: Some(self.uid.into()), resource_version: None });
-        DeleteParams { preconditions, dry_run, ..DeleteParams::default() }
+        DeleteParams { dry_run, ..deletion::of(Some(self.uid.into())) }
     }
 
     /// Returns `false` if its disruption budget refuses.
     async fn evict(&self, dry_run: bool) -> Result<bool> {
-        let options = json!(self.deletion(dry_run));
-        let body = json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": self.name }, "deleteOptions": options });
-        match self.pods.create_subresource::<_, IgnoredAny>("eviction", self.name, &PostParams::default(), &body).await
-        {
+        let params = EvictParams { delete_options: Some(self.deletion(dry_run)), ..EvictParams::default() };
+        match self.pods.evict(self.name, &params).await {
             Err(error) if refusal(&error) == Some(429) => Ok(false),
             result => result.map(|_| true).context("evicting it"),
         }
@@ -179,7 +195,7 @@ impl Writing<'_> {
 
     /// Those from templates, each with the pod's name for it. `None` until Kubernetes has made them all.
     async fn claims_of(&self, pod: &Pod) -> kube::Result<Option<Vec<(String, ResourceClaim)>>> {
-        let (mut all, made) = (Vec::new(), pod.status.as_ref().and_then(|it| it.resource_claim_statuses.as_ref()));
+        let mut all = Vec::new();
         for own in pod
             .spec
             .iter()
@@ -187,14 +203,7 @@ impl Writing<'_> {
             .flatten()
             .filter(|it| it.resource_claim_template_name.is_some())
         {
-            let Some(name) = made
-                .into_iter()
-                .flatten()
-                .find(|it| it.name == own.name)
-                .and_then(|it| it.resource_claim_name.as_ref())
-            else {
-                return Ok(None);
-            };
+            let Some(name) = recorded(pod, &own.name) else { return Ok(None) };
             let Some(claim) = self.claims.get_opt(name).await? else { return Ok(None) };
             all.push((own.name.clone(), claim));
         }
@@ -224,14 +233,21 @@ impl Writing<'_> {
 
     /// Returns `false` if a ResourceQuota or a policy forbids it. The pod then keeps the claim that it has.
     async fn give_claim(&self, name: &str, claim: &ResourceClaim) -> kube::Result<bool> {
-        match self.claims.create(&PostParams::default(), claim).await {
+        match self.create_claim(claim).await {
             Err(error) if matches!(refusal(&error), Some(400 | 403 | 422)) => return Ok(false),
-            Err(error) if refusal(&error) != Some(409) => return Err(error),
-            _ => {}
+            created => created?,
         }
         let status = json!({ "resourceClaimStatuses": [{ "name": name, "resourceClaimName": claim.name_any() }] });
         let patch = Patch::Strategic(json!({ "metadata": { "uid": self.uid }, "status": status }));
         self.pods.patch_status(self.name, &PatchParams::default(), &patch).await.map(|_| true)
+    }
+
+    /// An earlier try may have.
+    async fn create_claim(&self, claim: &ResourceClaim) -> kube::Result<()> {
+        match self.claims.create(&PostParams::default(), claim).await {
+            Err(error) if !is_taken(&error) => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// Returns whether it was still as it had been read.
@@ -244,57 +260,8 @@ impl Writing<'_> {
     }
 }
 
-/// A copy that takes only these rails, or any.
-fn on_rails(old: &ResourceClaim, rails: Option<&str>) -> ResourceClaim {
-    let (domain, attribute) = RAIL.split_once('/').unwrap_or_default();
-    let start =
-        format!("!('{attribute}' in device.attributes['{domain}']) || device.attributes['{domain}'].{attribute} in");
-    let narrow = |selectors: &mut Option<Vec<DeviceSelector>>, mode: &Option<String>| {
-        let all = selectors.get_or_insert_default();
-        all.retain(|it| it.cel.iter().all(|it| !it.expression.starts_with(&start)));
-        let cel = rails.map(|rails| CELDeviceSelector { expression: format!("{start} [{rails}]") });
-        all.extend((cel.is_some() && mode.as_deref() != Some("All")).then_some(DeviceSelector { cel }));
-    };
-    let mut spec = old.spec.clone();
-    for request in spec.iter_mut().filter_map(|it| it.devices.as_mut()?.requests.as_mut()).flatten() {
-        request
-            .exactly
-            .iter_mut()
-            .filter(|it| it.admin_access != Some(true))
-            .for_each(|it| narrow(&mut it.selectors, &it.allocation_mode));
-        request.first_available.iter_mut().flatten().for_each(|it| narrow(&mut it.selectors, &it.allocation_mode));
-    }
-    let ObjectMeta { labels, annotations, owner_references, .. } = old.metadata.clone();
-    let name = names::shorten(
-        &format!("{}-{}", old.name_any(), names::short_hash(rails.unwrap_or_default(), 3)),
-        MAX_OBJECT_NAME,
-    );
-    let metadata = ObjectMeta { name: Some(name), labels, annotations, owner_references, ..ObjectMeta::default() };
-    let mut new = ResourceClaim { metadata, spec, status: None };
-    new.annotations_mut().remove(RAILS_ANNOTATION);
-    new.annotations_mut().extend(rails.map(|it| (RAILS_ANNOTATION.into(), it.into())));
-    new
-}
-
-/// Returns whether any was smaller. The selector is for a cluster that drops the request.
-fn enlarge_shares(claim: &mut ResourceClaim, bytes: u64) -> bool {
-    let (mut has_grown, selector) =
-        (false, DeviceSelector { cel: Some(CELDeviceSelector { expression: at_least(bytes) }) });
-    for request in claim.spec.iter_mut().filter_map(|it| it.devices.as_mut()?.requests.as_mut()).flatten() {
-        let exactly = request.exactly.iter_mut().map(|it| (&it.device_class_name, &mut it.selectors, &mut it.capacity));
-        let others = request
-            .first_available
-            .iter_mut()
-            .flatten()
-            .map(|it| (&it.device_class_name, &mut it.selectors, &mut it.capacity));
-        for (_, selectors, capacity) in exactly.chain(others).filter(|it| it.0 == SHARE_CLASS) {
-            let (selectors, requests) =
-                (selectors.get_or_insert_default(), [("memory".into(), Quantity(format_bytes(bytes)))]);
-            if !selectors.contains(&selector) {
-                selectors.push(selector.clone());
-                (*capacity, has_grown) = (Some(CapacityRequirements { requests: Some(requests.into()) }), true);
-            }
-        }
-    }
-    has_grown
+/// The name of what was made for the pod's claim `own`.
+fn recorded<'a>(pod: &'a Pod, own: &str) -> Option<&'a String> {
+    let all = pod.status.as_ref()?.resource_claim_statuses.as_ref()?;
+    all.iter().find(|it| it.name == own)?.resource_claim_name.as_ref()
 }

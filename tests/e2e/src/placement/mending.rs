@@ -7,12 +7,13 @@ use serde_json::{Value, json};
 use super::{NODES, RACK, Step, gang, running, with_gpus};
 use crate::rig::{Cluster, becomes, comes_to_say, each, manifests::Pod, run, text, until};
 
-pub const STEPS: [Step; 6] = [
+pub const STEPS: [Step; 7] = [
     ("race", a_pod_that_loses_a_race_is_placed_again),
     ("widen", a_pod_that_loses_its_rails_takes_others_on_its_node),
     ("unbindable", a_job_that_cannot_be_bound_backs_off_and_the_next_runs),
     ("fault", a_pod_leaves_a_gpu_that_has_failed),
     ("erased", a_claim_that_is_erased_from_a_pods_status_is_recorded_for_good),
+    ("gone", a_claim_that_is_gone_before_its_pod_is_bound_is_made_again),
     ("drain", a_drained_node_is_replaced_within_the_rack_or_the_gang_requeues),
 ];
 
@@ -89,6 +90,22 @@ fn a_claim_that_is_erased_from_a_pods_status_is_recorded_for_good(cluster: &Clus
     becomes(|| records(cluster.get(&format!("pod/{name}"))), both.clone());
     assert_eq!(record_only(both.last().unwrap()), both);
     cluster.signal("kube-controller-manager", "CONT");
+}
+
+fn a_claim_that_is_gone_before_its_pod_is_bound_is_made_again(cluster: &Cluster) {
+    cluster.signal("kube-scheduler", "STOP");
+    cluster.apply(&[gang("job", 1, Pod::new().claims(&["gpus-2"]), None)]);
+    let is_sent =
+        |pod: &Value| pod["spec"]["schedulingGates"].is_null() && !pod["status"]["resourceClaimStatuses"].is_null();
+    let pod = until(|| cluster.list("pods -l job-name=job").pop().unwrap_or_default(), is_sent);
+    let claim = format!("resourceclaim/{}", text(&pod["status"]["resourceClaimStatuses"][0]["resourceClaimName"]));
+    // Whether it would make another depends on its cache.
+    cluster.signal("kube-controller-manager", "STOP");
+    cluster.kubectl(&format!("delete {claim} --wait=false"));
+    becomes(|| text(&cluster.get(&claim)["metadata"]["ownerReferences"][0]["uid"]), text(&pod["metadata"]["uid"]));
+    ["kube-controller-manager", "kube-scheduler"].iter().for_each(|it| cluster.signal(it, "CONT"));
+    let name = text(&pod["metadata"]["name"]);
+    assert_eq!((running(cluster, "job", 1).0, cluster.gpus_in(&name).len()), (vec![name], 2));
 }
 
 fn a_drained_node_is_replaced_within_the_rack_or_the_gang_requeues(cluster: &Cluster) {

@@ -50,6 +50,7 @@ fn run(cluster: &Cluster, mut dice: Dice, count: usize) {
     faults::insert_proxy(cluster);
     jobs::prepare(cluster);
     let (auditor, mut submitted, mut left) = (Auditor::start(cluster), 0, Vec::new());
+    let mut finished = 0;
     for number in 1..=count {
         for _ in jobs::unfinished(cluster).len()..BACKLOG {
             // One that is refused while Berth is down is submitted again later.
@@ -58,6 +59,9 @@ fn run(cluster: &Cluster, mut dice: Dice, count: usize) {
         // In rounds, so that a short run has every kind.
         if left.is_empty() {
             left = ALL.to_vec();
+            // Faults prove little while nothing runs, and a job that is stuck shows here rather than at the end.
+            let ended = || (faults::hasten(cluster), submitted.saturating_sub(jobs::unfinished(cluster).len())).1;
+            finished = until(ended, |count| number == 1 || *count > finished);
         }
         let (name, fault) = left.swap_remove(dice.below(left.len().try_into().unwrap()) as usize);
         eprintln!("{:.0?}: fault {number}, {name}, after {submitted} jobs", began.elapsed());

@@ -2,7 +2,10 @@
 
 mod moving;
 
-use berth_api::names::{PLACEMENT_ANNOTATION, SEAT_ANNOTATION, TOPOLOGY_GATE, TPU_HOSTS_ANNOTATION, TPU_ID_ANNOTATION};
+use berth_api::{
+    names::{PLACEMENT_ANNOTATION, SEAT_ANNOTATION, TOPOLOGY_GATE, TPU_HOSTS_ANNOTATION, TPU_ID_ANNOTATION},
+    own::Holder,
+};
 use berth_planner::HOSTNAME;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -19,6 +22,8 @@ struct World {
     seconds: u64,
     /// The last that each pod was given.
     moves: BTreeMap<String, Move>,
+    /// The last that was written.
+    profile: Value,
 }
 
 fn object<T: DeserializeOwned>(mut base: Value, patch: &Value) -> Option<T> {
@@ -54,7 +59,7 @@ impl World {
         let metadata = json!({ "namespace": "team", "name": "w", "resourceVersion": "1", "ownerReferences": [owner] });
         let workload = json!({ "metadata": metadata, "spec": { "queueName": "lq", "podSets": sets } });
         model.workload(key("w"), object(workload.clone(), &none));
-        let mut world = Self { model, workload, seconds: 1000, moves: BTreeMap::new() };
+        let mut world = Self { model, workload, seconds: 1000, moves: BTreeMap::new(), profile: Value::Null };
         nodes.iter().for_each(|(name, labels)| world.node(name, &json!({ "metadata": { "labels": labels } })));
         world.wait(0);
         world
@@ -94,6 +99,7 @@ impl World {
                     (Kind::Pod, Some(Change::Steer(step))) => _ = self.moves.insert(target.key.name, step),
                     (Kind::Workload, Some(Change::Apply(status))) => self.set_status(&json!(*status)),
                     (Kind::Workload, Some(Change::Status(status))) => self.set_status(&status),
+                    (Kind::GpuProfile, Some(Change::Own(profile))) => self.profile = profile,
                     _ => {}
                 }
             }
@@ -188,6 +194,16 @@ fn a_bound_pod_with_only_some_of_its_claims_on_record_has_all_pinned() {
         world.wait(60);
         assert_eq!(world.moves.remove("p"), (count == 1).then_some(Move::Pin));
     }
+}
+
+#[test]
+fn the_claims_of_a_pod_that_the_scheduler_ignores_are_looked_for_now_and_then() {
+    let mut world = World::new(&plain(&["a"]), json!({}), json!([set("main", 1, GPU, json!({}))]));
+    let spec = json!({ "nodeName": null, "resourceClaims": [{ "name": "gpus", "resourceClaimTemplateName": "gpus" }] });
+    let status = json!({ "resourceClaimStatuses": [{ "name": "gpus", "resourceClaimName": "p-gpus" }] });
+    world.pod("p", "main", &object(bound("0 a"), &json!({ "spec": spec, "status": status })).unwrap());
+    let after = [9, 1, 9, 1].map(|seconds| (world.wait(seconds), world.moves.remove("p")).1);
+    assert_eq!(after, [None, Some(Move::Restore), None, Some(Move::Restore)]);
 }
 
 #[test]
@@ -310,4 +326,23 @@ fn a_flavor_is_told_of_an_annotation_that_cannot_be_read() {
         Vec::from_iter(model.output.news.into_iter().map(|it| (it.reason, it.note.contains("like 2.50"))))
     };
     assert_eq!(["2.50", "$2"].map(news), [vec![], vec![("BadAnnotation".into(), true)]]);
+}
+
+#[test]
+fn a_measured_run_is_closed_whatever_its_resource_is_called() {
+    let mut world = World::new(&plain(&["a"]), json!({}), json!([set("main", 1, TPU, json!({}))]));
+    world.model.profiles_are_listed();
+    world.pod("p", "main", &bound("0 a"));
+    let now = json!(crate::clock::stamp(Time::from_secs(world.seconds)));
+    let holder = Holder { namespace: "team".into(), pod: "p".into(), samples: 9, ended: true, ..Default::default() };
+    let usage = json!({ "metadata": {}, "spec": {}, "status": { "measuredAt": now, "holders": [holder] } });
+    world.model.gpu_usage(Key::new("", "a"), object(usage, &json!({})));
+    world.wait(0);
+    let mut conditions = world.workload["status"]["conditions"].as_array().unwrap().clone();
+    conditions.push(
+        json!({ "type": "Finished", "status": "True", "reason": "Succeeded", "message": "", "lastTransitionTime": now }),
+    );
+    world.set_status(&json!({ "conditions": conditions }));
+    world.wait(120);
+    assert_eq!(world.profile["status"]["runs"].as_array().map(Vec::len), Some(1));
 }
