@@ -44,10 +44,10 @@ pub struct Guest {
     pub offered: Option<usize>,
     /// Since when it has been refused by the scheduler, has been stalled, or has had a card that has failed.
     pub troubled: Option<Time>,
-    /// Whether its status names any from a template.
-    pub has_made_claims: bool,
-    /// Since when the scheduler has said nothing of it, and its claims have not been looked for.
-    pub ignored: Option<Time>,
+    /// Whether it has claims from templates, and no sandbox to show that they serve.
+    pub awaits_claims: bool,
+    /// Since when the scheduler or the kubelet has left it so, and when its claims are next checked.
+    pub ignored: Option<(Time, Time)>,
 }
 
 #[derive(PartialEq)]
@@ -102,14 +102,18 @@ pub fn has_lost_claims(pod: &Pod) -> bool {
     node_of(pod).is_some() && has_made_claims(pod) && lacks_claims(pod)
 }
 
+/// `None` until the kubelet has said.
+fn has_sandbox(pod: &Pod) -> Option<bool> {
+    let conditions = pod.status.as_ref()?.conditions.as_ref()?;
+    conditions.iter().find(|it| it.type_ == "PodReadyToStartContainers").map(|it| it.status == "True")
+}
+
 /// The kubelet gives a pod that is never restarted no new sandbox if it has a container, even one that has not started.
 fn is_stalled(pod: &Pod) -> bool {
     let Some(status) = pod.status.as_ref().filter(|it| it.phase.as_deref() == Some("Pending")) else { return false };
-    let has_no_sandbox =
-        status.conditions.iter().flatten().any(|it| it.type_ == "PodReadyToStartContainers" && it.status == "False");
     let mut containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
     let runs_once = pod.spec.iter().any(|it| it.restart_policy.as_deref() == Some("Never"));
-    runs_once && has_no_sandbox && containers.any(|it| it.container_id.is_some())
+    runs_once && has_sandbox(pod) == Some(false) && containers.any(|it| it.container_id.is_some())
 }
 
 /// `None` for one that has no node.
@@ -180,7 +184,7 @@ impl Guest {
             is_stalled: state == State::Bound && is_stalled(pod),
             offered: None,
             troubled: None,
-            has_made_claims: has_made_claims(pod),
+            awaits_claims: has_made_claims(pod) && has_sandbox(pod) != Some(true),
             ignored: None,
             state,
         })

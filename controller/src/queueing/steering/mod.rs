@@ -34,7 +34,7 @@ const MOVE: Duration = Duration::from_secs(12);
 const UNDO: Duration = Duration::from_secs(26);
 /// Those are counted from its node's last change of layout, for at most this long.
 const LAYOUT_TIME: Duration = Duration::from_secs(60);
-/// The scheduler says nothing of a pod whose claim is gone, so such a silence is looked into this often.
+/// Nothing in a pod shows that it names the wrong claims. They are checked after this long, and whenever the wait has doubled.
 const SILENCE: Duration = Duration::from_secs(10);
 /// A card may be back, or a stalled pod have started, within this time.
 const FAULT_TIME: Duration = Duration::from_secs(20);
@@ -223,11 +223,13 @@ impl Flock {
                     let is_overdue = seat.state != SeatState::Blocked && outcome.has_come(since + MOVE, now);
                     refused.extend(is_overdue.then(|| (seat, words.clone())));
                 }
-                (State::Steered { refusal: None, .. }, ..) if guest.has_made_claims => {
-                    if guest.ignored.take_if(|since| *since + SILENCE <= now).is_some() {
+                (State::Steered { refusal: None, .. } | State::Bound, ..) if guest.awaits_claims => {
+                    let (since, due) = guest.ignored.get_or_insert((now, now + SILENCE));
+                    if *due <= now {
+                        *due = now + now.saturating_sub(*since);
                         outcome.moves.push((name.clone(), Move::Restore));
                     }
-                    outcome.has_come(*guest.ignored.get_or_insert(now) + SILENCE, now);
+                    outcome.has_come(*due, now);
                 }
                 _ => {}
             }

@@ -44,7 +44,7 @@ pub enum Move {
     Stay,
     /// Records all its claims in its status. With a second owner, they stay there.
     Pin,
-    /// Makes again any claim that its status names and that is gone.
+    /// Has its status name claims that it can use: any that is gone is made again, and once it is bound, its own are pinned.
     Restore,
 }
 
@@ -129,14 +129,22 @@ impl Writing<'_> {
         Ok(Next::Done)
     }
 
-    /// Kubernetes, if its watch of claims lags, records one again that has just been replaced, and never notices that it is gone.
+    /// Kubernetes too writes a pod's record of its claims, from caches, and can cross a replacement. The pod is then left
+    /// with the name of a claim that is gone, or of another than the scheduler has allocated.
     async fn restore(&self) -> kube::Result<()> {
         let pod = self.pods.get(self.name).await?;
-        let waits = pod.uid().as_deref() == Some(self.uid) && pod.metadata.deletion_timestamp.is_none();
-        let Some(spec) = pod.spec.as_ref().filter(|it| waits && it.node_name.is_none()) else { return Ok(()) };
+        let is_there = pod.uid().as_deref() == Some(self.uid) && pod.metadata.deletion_timestamp.is_none();
+        let Some(spec) = pod.spec.as_ref().filter(|_| is_there) else { return Ok(()) };
         for own in spec.resource_claims.iter().flatten() {
-            if let Some((template, name)) = own.resource_claim_template_name.as_ref().zip(recorded(&pod, &own.name))
-                && self.claims.get_metadata_opt(name).await?.is_none()
+            let Some((template, name)) = own.resource_claim_template_name.as_ref().zip(recorded(&pod, &own.name))
+            else {
+                continue;
+            };
+            let claim = self.claims.get_opt(name).await?;
+            if spec.node_name.is_some() && !claim.iter().any(|it| self.uses(it)) {
+                return self.pin().await;
+            }
+            if claim.is_none()
                 && let Some(template) = self.templates.get(template).await?.spec
             {
                 self.create_claim(&from_template(template, &pod, &own.name, name)).await?;
@@ -145,11 +153,14 @@ impl Writing<'_> {
         Ok(())
     }
 
+    fn uses(&self, claim: &ResourceClaim) -> bool {
+        claim.status.iter().flat_map(|it| &it.reserved_for).flatten().any(|it| it.uid == self.uid)
+    }
+
     async fn pin(&self) -> kube::Result<()> {
         let record = |claim: &ResourceClaim| {
             let is_own = claim.owner_references().iter().any(|it| it.uid == self.uid);
-            let is_used = claim.status.iter().flat_map(|it| &it.reserved_for).flatten().any(|it| it.uid == self.uid);
-            let name = claim.annotations().get(CLAIM_NAME_ANNOTATION).filter(|_| is_own && is_used)?;
+            let name = claim.annotations().get(CLAIM_NAME_ANNOTATION).filter(|_| is_own && self.uses(claim))?;
             Some(json!({ "name": name, "resourceClaimName": claim.name_any() }))
         };
         let claims = listing::all(self.claims.clone());

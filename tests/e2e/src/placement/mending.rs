@@ -7,13 +7,14 @@ use serde_json::{Value, json};
 use super::{NODES, RACK, Step, gang, running, with_gpus};
 use crate::rig::{Cluster, becomes, comes_to_say, each, manifests::Pod, run, text, until};
 
-pub const STEPS: [Step; 7] = [
+pub const STEPS: [Step; 8] = [
     ("race", a_pod_that_loses_a_race_is_placed_again),
     ("widen", a_pod_that_loses_its_rails_takes_others_on_its_node),
     ("unbindable", a_job_that_cannot_be_bound_backs_off_and_the_next_runs),
     ("fault", a_pod_leaves_a_gpu_that_has_failed),
     ("erased", a_claim_that_is_erased_from_a_pods_status_is_recorded_for_good),
     ("gone", a_claim_that_is_gone_before_its_pod_is_bound_is_made_again),
+    ("crossed", a_bound_pod_that_names_another_claim_than_was_allocated_gets_its_own_back),
     ("drain", a_drained_node_is_replaced_within_the_rack_or_the_gang_requeues),
 ];
 
@@ -105,6 +106,25 @@ fn a_claim_that_is_gone_before_its_pod_is_bound_is_made_again(cluster: &Cluster)
     becomes(|| text(&cluster.get(&claim)["metadata"]["ownerReferences"][0]["uid"]), text(&pod["metadata"]["uid"]));
     ["kube-controller-manager", "kube-scheduler"].iter().for_each(|it| cluster.signal(it, "CONT"));
     let name = text(&pod["metadata"]["name"]);
+    assert_eq!((running(cluster, "job", 1).0, cluster.gpus_in(&name).len()), (vec![name], 2));
+}
+
+fn a_bound_pod_that_names_another_claim_than_was_allocated_gets_its_own_back(cluster: &Cluster) {
+    let signal = |name| cluster.on_node(NODES[0], &format!("pkill -{name} -x kubelet"));
+    signal("STOP");
+    cluster.apply(&[gang("job", 1, Pod::new().on(NODES[0]).claims(&["gpus-2"]), None)]);
+    let pod = || cluster.list("pods -l job-name=job").pop().unwrap_or_default();
+    let bound = until(pod, |it| it["spec"]["nodeName"] == NODES[0]);
+    let (name, own) = (text(&bound["metadata"]["name"]), &bound["status"]["resourceClaimStatuses"]);
+    let mut spare = cluster.get(&format!("resourceclaim/{}", text(&own[0]["resourceClaimName"])));
+    let [owners, annotations] = ["ownerReferences", "annotations"].map(|it| spare["metadata"][it].take());
+    spare["metadata"] = json!({ "name": "spare", "ownerReferences": owners, "annotations": annotations });
+    spare["status"].take();
+    cluster.apply(&[spare]);
+    let status = json!({ "resourceClaimStatuses": [{ "name": "gpus-2", "resourceClaimName": "spare" }] });
+    cluster.patch(&format!("pod/{name} --subresource=status"), &json!({ "status": status })).unwrap();
+    becomes(|| pod()["status"]["resourceClaimStatuses"].take(), own.clone());
+    signal("CONT");
     assert_eq!((running(cluster, "job", 1).0, cluster.gpus_in(&name).len()), (vec![name], 2));
 }
 

@@ -191,19 +191,28 @@ fn a_bound_pod_with_only_some_of_its_claims_on_record_has_all_pinned() {
         let made = json!(records[..count]);
         let patch = json!({ "spec": { "resourceClaims": claims }, "status": { "resourceClaimStatuses": made } });
         world.pod("p", "main", &object(bound("0 a"), &patch).unwrap());
-        world.wait(60);
+        world.wait(5);
         assert_eq!(world.moves.remove("p"), (count == 1).then_some(Move::Pin));
     }
 }
 
 #[test]
-fn the_claims_of_a_pod_that_the_scheduler_ignores_are_looked_for_now_and_then() {
-    let mut world = World::new(&plain(&["a"]), json!({}), json!([set("main", 1, GPU, json!({}))]));
-    let spec = json!({ "nodeName": null, "resourceClaims": [{ "name": "gpus", "resourceClaimTemplateName": "gpus" }] });
-    let status = json!({ "resourceClaimStatuses": [{ "name": "gpus", "resourceClaimName": "p-gpus" }] });
-    world.pod("p", "main", &object(bound("0 a"), &json!({ "spec": spec, "status": status })).unwrap());
-    let after = [9, 1, 9, 1].map(|seconds| (world.wait(seconds), world.moves.remove("p")).1);
-    assert_eq!(after, [None, Some(Move::Restore), None, Some(Move::Restore)]);
+fn the_claims_of_a_pod_with_no_sandbox_are_checked_ever_less_often() {
+    let (claims, made) = (
+        json!([{ "name": "gpus", "resourceClaimTemplateName": "gpus" }]),
+        json!([{ "name": "gpus", "resourceClaimName": "p-gpus" }]),
+    );
+    for (node, has_sandbox, expected) in
+        [(None, None, &[10, 20, 40][..]), (Some("a"), Some("False"), &[10, 20, 40]), (Some("a"), Some("True"), &[])]
+    {
+        let mut world = World::new(&plain(&["a"]), json!({}), json!([set("main", 1, GPU, json!({}))]));
+        let conditions = has_sandbox.map(|it| json!([{ "type": "PodReadyToStartContainers", "status": it }]));
+        let status = json!({ "resourceClaimStatuses": made, "conditions": conditions });
+        let patch = json!({ "spec": { "nodeName": node, "resourceClaims": claims }, "status": status });
+        world.pod("p", "main", &object(bound("0 a"), &patch).unwrap());
+        let checks = (1..=60).filter(|_| (world.wait(1), world.moves.remove("p")).1 == Some(Move::Restore));
+        assert_eq!(Vec::from_iter(checks), expected);
+    }
 }
 
 #[test]
