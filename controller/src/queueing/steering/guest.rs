@@ -44,7 +44,7 @@ pub struct Guest {
     pub offered: Option<usize>,
     /// Since when it has been refused by the scheduler, has been stalled, or has had a card that has failed.
     pub troubled: Option<Time>,
-    /// Whether it has claims from templates, and no sandbox to show that they serve.
+    /// Whether it is past its gates, with claims from templates and no sandbox to show that they serve.
     pub awaits_claims: bool,
     /// Since when the scheduler or the kubelet has left it so, and when its claims are next checked.
     pub ignored: Option<(Time, Time)>,
@@ -184,7 +184,9 @@ impl Guest {
             is_stalled: state == State::Bound && is_stalled(pod),
             offered: None,
             troubled: None,
-            awaits_claims: has_made_claims(pod) && has_sandbox(pod) != Some(true),
+            awaits_claims: !matches!(state, State::Held | State::Gated)
+                && has_made_claims(pod)
+                && has_sandbox(pod) != Some(true),
             ignored: None,
             state,
         })

@@ -197,6 +197,15 @@ impl Flock {
                 || matches!(guest.state, State::Steered { refusal: Some(_), .. })
                 || seat.is_some_and(|it| it.is_stricken);
             guest.troubled = guest.troubled.or(Some(now)).filter(|_| is_troubled);
+            // First, so that any other move takes its place.
+            if guest.awaits_claims {
+                let (since, due) = guest.ignored.get_or_insert((now, now + SILENCE));
+                if *due <= now {
+                    *due = now + now.saturating_sub(*since);
+                    outcome.moves.push((name.clone(), Move::Restore));
+                }
+                outcome.has_come(*due, now);
+            }
             match (&guest.state, seat, guest.troubled) {
                 (State::Bound, Some(seat), Some(since)) if outcome.has_come(since + FAULT_TIME, now) => {
                     if guest.is_replaceable {
@@ -222,14 +231,6 @@ impl Flock {
                     }
                     let is_overdue = seat.state != SeatState::Blocked && outcome.has_come(since + MOVE, now);
                     refused.extend(is_overdue.then(|| (seat, words.clone())));
-                }
-                (State::Steered { refusal: None, .. } | State::Bound, ..) if guest.awaits_claims => {
-                    let (since, due) = guest.ignored.get_or_insert((now, now + SILENCE));
-                    if *due <= now {
-                        *due = now + now.saturating_sub(*since);
-                        outcome.moves.push((name.clone(), Move::Restore));
-                    }
-                    outcome.has_come(*due, now);
                 }
                 _ => {}
             }

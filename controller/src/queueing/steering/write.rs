@@ -20,7 +20,10 @@ use kube::{
 };
 use serde_json::json;
 
-use super::claims::{CLAIM_NAME_ANNOTATION, enlarge_shares, from_template, on_rails};
+use super::{
+    claims::{CLAIM_NAME_ANNOTATION, enlarge_shares, from_template, on_rails},
+    has_lost_claims,
+};
 use crate::{clock, work_queue::Next};
 
 /// Without it, a Job does not count a pod that is deleted as one that failed.
@@ -141,7 +144,7 @@ impl Writing<'_> {
                 continue;
             };
             let claim = self.claims.get_opt(name).await?;
-            if spec.node_name.is_some() && !claim.iter().any(|it| self.uses(it)) {
+            if has_lost_claims(&pod) || spec.node_name.is_some() && !claim.iter().any(|it| self.uses(it)) {
                 return self.pin().await;
             }
             if claim.is_none()

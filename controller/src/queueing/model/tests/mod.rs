@@ -216,6 +216,17 @@ fn the_claims_of_a_pod_with_no_sandbox_are_checked_ever_less_often() {
 }
 
 #[test]
+fn a_refused_pod_that_nothing_would_make_again_has_its_claims_checked() {
+    let mut world = World::new(&plain(&["a"]), json!({}), json!([set("main", 1, GPU, json!({}))]));
+    let spec = json!({ "resourceClaims": [{ "name": "gpus", "resourceClaimTemplateName": "gpus" }] });
+    let status = json!({ "resourceClaimStatuses": [{ "name": "gpus", "resourceClaimName": "p-gpus" }] });
+    let patch = json!({ "metadata": { "ownerReferences": [] }, "spec": spec, "status": status });
+    world.pod("p", "main", &object(refused("0 a"), &patch).unwrap());
+    world.wait(10);
+    assert_eq!(world.moves.get("p"), Some(&Move::Restore));
+}
+
+#[test]
 fn a_plain_pod_waits_for_its_node_unless_it_is_of_a_group() {
     for (count, eviction) in [(1, ""), (2, "NodeFailures")] {
         let mut world = World::new(&plain(&["a"]), json!({}), json!([set("main", count, GPU, json!({}))]));
