@@ -24,7 +24,7 @@ fn the_examples_queue_and_never_exceed_their_quota() {
         format!("{} {} {}", status["pendingWorkloads"], status["admittedWorkloads"], Vec::from_iter(usage).join(" "))
     };
     becomes(|| load("clusterqueue/development"), "1 1 48 96Gi 8");
-    assert_eq!(load("localqueue/eng-lq"), "1 0 0 0 0");
+    becomes(|| load("localqueue/eng-lq"), "1 0 0 0 0");
 
     stage.kubectl("wait --for=condition=Complete jobs --all --timeout=120s");
     let history = audit.end();
