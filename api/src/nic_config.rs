@@ -162,7 +162,8 @@ impl Interface {
     fn check(&self) -> Result<(), String> {
         for (field, name) in [("name", self.name.as_ref()), ("vrf.name", self.vrf.as_ref().map(|vrf| &vrf.name))] {
             let Some(name) = name else { continue };
-            let is_plain = name.len() <= 15 && name.chars().all(|it| it.is_alphanumeric() || "-_.".contains(it));
+            let is_plain =
+                (1..=15).contains(&name.len()) && name.chars().all(|it| it.is_alphanumeric() || "-_.".contains(it));
             require(is_plain, field, &format!("{name:?} is no link's name; use up to 15 letters, digits and -_."))?;
             require(
                 !RESERVED_NAMES.contains(&name.as_str()),
@@ -286,6 +287,7 @@ mod tests {
             (r#"{"profile": "gke"}"#.into(), "profile: Berth asks no cloud"),
             (interface(r#""type": "ipvlan""#), "interface.type: unknown field"),
             (interface(r#""name": "../../eth0""#), "interface.name: \"../../eth0\" is no link's name"),
+            (r#"{"interface": [""]}"#.into(), "interface.name: \"\" is no link's name"),
             (interface(r#""name": "net%d""#), "interface.name: \"net%d\" is no link's name"),
             (interface(r#""name": "all""#), "interface.name: \"all\" is taken"),
             (interface(r#""vrf": {"name": "lo"}"#), "interface.vrf.name: \"lo\" is taken"),
