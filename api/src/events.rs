@@ -10,7 +10,10 @@ use k8s_openapi::{
 };
 use kube::{Api, Client, api::PostParams};
 
-use crate::names::{MAX_OBJECT_NAME, short_hash, shorten};
+use crate::{
+    names::{MAX_OBJECT_NAME, short_hash, shorten},
+    report::is_taken,
+};
 
 /// The API server refuses an Event with a longer note.
 const MAX_NOTE: usize = 1024;
@@ -48,7 +51,7 @@ impl Recorder {
         let events = Api::<Event>::namespaced(self.client.clone(), namespace);
         let event = event(self.reporter, about, severity, reason, note);
         match events.create(&PostParams::default(), &event).await {
-            Err(kube::Error::Api(status)) if status.is_already_exists() => {
+            Err(error) if is_taken(&error) => {
                 let name = event.metadata.name.unwrap_or_default();
                 let mut earlier = events.get(&name).await?;
                 let count = earlier.series.map_or(1, |series| series.count).saturating_add(1);

@@ -16,3 +16,4 @@ pub mod nic_config;
 pub mod own;
 pub mod quantity;
 pub mod report;
+mod strict;

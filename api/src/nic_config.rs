@@ -287,7 +287,7 @@ mod tests {
             (r#"{"profile": "gke"}"#.into(), "profile: Berth asks no cloud"),
             (interface(r#""type": "ipvlan""#), "interface.type: unknown field"),
             (interface(r#""name": "../../eth0""#), "interface.name: \"../../eth0\" is no link's name"),
-            (r#"{"interface": [""]}"#.into(), "interface.name: \"\" is no link's name"),
+            (r#"{"interface": [""]}"#.into(), "interface: this is a list"),
             (interface(r#""name": "net%d""#), "interface.name: \"net%d\" is no link's name"),
             (interface(r#""name": "all""#), "interface.name: \"all\" is taken"),
             (interface(r#""vrf": {"name": "lo"}"#), "interface.vrf.name: \"lo\" is taken"),

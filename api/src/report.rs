@@ -6,6 +6,8 @@ use kube::core::Status;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::strict::Strict;
+
 /// An error and its causes on one line. Of a refusal by the API server, only its message is kept.
 pub fn describe(error: &(dyn Error + 'static)) -> String {
     let mut parts = Vec::new();
@@ -39,7 +41,7 @@ fn status<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a Status> {
 
 /// Reads a value, and names the field that is wrong.
 pub fn decode<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
-    serde_path_to_error::deserialize(value).map_err(|error| match error.path().to_string().as_str() {
+    serde_path_to_error::deserialize(Strict(value)).map_err(|error| match error.path().to_string().as_str() {
         "." => error.inner().to_string(),
         path => format!("{path}: {}", error.inner()),
     })
@@ -58,6 +60,23 @@ mod tests {
         let status = Status { code: 403, message: "exceeded quota".into(), ..Status::default() };
         let error = Context(kube::Error::Api(status.into()));
         assert_eq!((describe(&error).as_str(), refusal(&error)), ("starting the job: exceeded quota", Some(403)));
+    }
+
+    #[test]
+    fn a_list_is_no_struct_at_any_depth() {
+        #[derive(Debug, Default, PartialEq, serde::Deserialize)]
+        #[serde(default)]
+        struct Tree {
+            size: u8,
+            stem: Option<Box<Tree>>,
+            twigs: Vec<Tree>,
+        }
+        let read = |text| decode::<Tree>(&serde_json::from_str(text).unwrap());
+        let twigs = vec![Tree { size: 1, ..Tree::default() }];
+        assert_eq!(read(r#"{"stem": null, "twigs": [{"size": 1}]}"#), Ok(Tree { twigs, ..Tree::default() }));
+        for (text, place) in [("[1]", ""), (r#"{"stem": [1]}"#, "stem: "), (r#"{"twigs": [{}, []]}"#, "twigs[1]: ")] {
+            assert_eq!(read(text), Err(format!("{place}this is a list; write a map of fields")));
+        }
     }
 
     #[test]
