@@ -6,6 +6,8 @@ use kube::ResourceExt;
 
 use super::Said;
 
+const UNTRIED: &str = "kube-scheduler has not tried it yet, and will not while one of its ResourceClaims is missing";
+
 pub struct Pod {
     pub uid: String,
     pub workload: Option<String>,
@@ -68,6 +70,10 @@ fn hindrance(pod: &core::Pod) -> Option<Said> {
         Some(Said::new(reason.clone()?, message.clone().unwrap_or_default()))
     };
     let unscheduled = status.conditions.iter().flatten().find(|it| it.type_ == "PodScheduled" && it.status == "False");
+    // The scheduler leaves that reason in place until it tries the pod.
+    if unscheduled.is_some_and(|it| it.reason.as_deref() == Some("SchedulingGated")) {
+        return Some(Said::new("NotScheduled", UNTRIED));
+    }
     let of_container = |it: &ContainerStatus| {
         let state = it.state.as_ref()?;
         match (&state.waiting, &state.terminated) {
@@ -83,4 +89,21 @@ fn hindrance(pod: &core::Pod) -> Option<Said> {
     (unscheduled.and_then(|it| said(&it.reason, &it.message)))
         .or_else(|| said(&status.reason, &status.message))
         .or_else(|| containers.find_map(of_container))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_pod_is_gated_only_while_it_has_a_gate() {
+        let status =
+            json!({ "conditions": [{ "type": "PodScheduled", "status": "False", "reason": "SchedulingGated" }] });
+        for (gates, reason) in [(json!([{ "name": "a" }]), "SchedulingGated"), (json!([]), "NotScheduled")] {
+            let pod = json!({ "spec": { "containers": [], "schedulingGates": gates }, "status": status });
+            assert_eq!(hindrance(&from_value(pod).unwrap()).unwrap().reason, reason);
+        }
+    }
 }
