@@ -87,7 +87,9 @@ mod tests {
             sleep(FLOOD_INTERVAL).await;
         }
         assert_eq!(time_of_five(&pace).await, 0);
-        (0..=FLOOD_BURST).for_each(|_| pace.note_urgent());
+        (0..FLOOD_BURST).for_each(|_| pace.note_urgent());
+        assert_eq!(time_of_five(&pace).await, 0);
+        pace.note_urgent();
         assert_eq!(time_of_five(&pace).await, 800);
         sleep(BUSY_TIME).await;
         assert_eq!(time_of_five(&pace).await, 0);
