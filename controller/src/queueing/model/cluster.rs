@@ -85,7 +85,7 @@ impl Model {
             self.gangs_of_pods.insert(key.clone(), gang.clone());
             self.stale.gangs.insert(gang);
             match pod.uid().filter(|_| steering::has_lost_claims(&pod)) {
-                Some(uid) => self.steer(key, uid, steering::Move::Pin),
+                Some(uid) => self.steer(key, uid, steering::Move::Restore),
                 None => self.write(Kind::Pod, key, None),
             }
         }

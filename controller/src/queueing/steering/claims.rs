@@ -20,7 +20,7 @@ use crate::claims::at_least;
 /// On a claim from a template: the pod's name for it.
 pub const CLAIM_NAME_ANNOTATION: &str = "resource.kubernetes.io/pod-claim-name";
 
-/// As Kubernetes would make it for the pod's claim `own`.
+/// As Kubernetes would make it for the pod's claim `own`: on any rail, and with the share that was asked for.
 pub fn from_template(template: ResourceClaimTemplateSpec, pod: &Pod, own: &str, name: &str) -> ResourceClaim {
     let ObjectMeta { labels, annotations, .. } = template.metadata.unwrap_or_default();
     let owner_references = pod.controller_owner_ref(&()).map(|it| vec![it]);

@@ -45,8 +45,6 @@ pub enum Move {
     Evict,
     /// In place of an eviction that may have been half done.
     Stay,
-    /// Records all its claims in its status. With a second owner, they stay there.
-    Pin,
     /// Has its status name claims that it can use: any that is gone is made again, and once it is bound, its own are pinned.
     Restore,
 }
@@ -126,7 +124,6 @@ impl Writing<'_> {
                 }
             }
             Move::Stay => self.track().await?,
-            Move::Pin => self.pin().await.context("recording its claims")?,
             Move::Restore => self.restore().await.context("restoring its claims")?,
         }
         Ok(Next::Done)
@@ -136,15 +133,21 @@ impl Writing<'_> {
     /// with the name of a claim that is gone, or of another than the scheduler has allocated.
     async fn restore(&self) -> kube::Result<()> {
         let pod = self.pods.get(self.name).await?;
-        let is_there = pod.uid().as_deref() == Some(self.uid) && pod.metadata.deletion_timestamp.is_none();
-        let Some(spec) = pod.spec.as_ref().filter(|_| is_there) else { return Ok(()) };
+        let Some(spec) = pod.spec.as_ref().filter(|_| pod.uid().as_deref() == Some(self.uid)) else { return Ok(()) };
+        // Even on its way out, since the kubelet cannot delete it without them.
+        if has_lost_claims(&pod) {
+            return self.pin().await;
+        }
+        if pod.metadata.deletion_timestamp.is_some() {
+            return Ok(());
+        }
         for own in spec.resource_claims.iter().flatten() {
             let Some((template, name)) = own.resource_claim_template_name.as_ref().zip(recorded(&pod, &own.name))
             else {
                 continue;
             };
             let claim = self.claims.get_opt(name).await?;
-            if has_lost_claims(&pod) || spec.node_name.is_some() && !claim.iter().any(|it| self.uses(it)) {
+            if spec.node_name.is_some() && !claim.iter().any(|it| self.uses(it)) {
                 return self.pin().await;
             }
             if claim.is_none()
@@ -160,6 +163,7 @@ impl Writing<'_> {
         claim.status.iter().flat_map(|it| &it.reserved_for).flatten().any(|it| it.uid == self.uid)
     }
 
+    /// Records all its claims in its status. With a second owner, they stay there.
     async fn pin(&self) -> kube::Result<()> {
         let record = |claim: &ResourceClaim| {
             let is_own = claim.owner_references().iter().any(|it| it.uid == self.uid);

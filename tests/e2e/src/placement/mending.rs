@@ -110,7 +110,7 @@ fn a_claim_that_is_gone_before_its_pod_is_bound_is_made_again(cluster: &Cluster)
 }
 
 fn a_bound_pod_that_names_another_claim_than_was_allocated_gets_its_own_back(cluster: &Cluster) {
-    let signal = |name| cluster.on_node(NODES[0], &format!("pkill -{name} -x kubelet"));
+    let signal = |name| cluster.on_node(NODES[0], &format!("kill -{name} $(</run/services/kubelet.pid)"));
     signal("STOP");
     cluster.apply(&[gang("job", 1, Pod::new().on(NODES[0]).claims(&["gpus-2"]), None)]);
     let pod = || cluster.list("pods -l job-name=job").pop().unwrap_or_default();

@@ -59,7 +59,7 @@ fn run(cluster: &Cluster, mut dice: Dice, count: usize) {
         // In rounds, so that a short run has every kind.
         if left.is_empty() {
             left = ALL.to_vec();
-            // Faults prove little while nothing runs, and a job that is stuck shows here rather than at the end.
+            // Faults prove little while nothing runs. One job that is stuck among others shows only at the end.
             let ended = || (faults::hasten(cluster), submitted.saturating_sub(jobs::unfinished(cluster).len())).1;
             finished = until(ended, |count| number == 1 || *count > finished);
         }

@@ -182,48 +182,45 @@ fn a_pod_that_lost_its_sandbox_before_its_container_started_is_made_again() {
     }
 }
 
+/// The pod with these claims from templates, of which the first `made` are on record.
+fn claiming(pod: Value, names: &[&str], made: usize) -> Value {
+    let claims = Vec::from_iter(names.iter().map(|it| json!({ "name": it, "resourceClaimTemplateName": it })));
+    let records =
+        Vec::from_iter(names[..made].iter().map(|it| json!({ "name": it, "resourceClaimName": format!("p-{it}") })));
+    object(pod, &json!({ "spec": { "resourceClaims": claims }, "status": { "resourceClaimStatuses": records } }))
+        .unwrap()
+}
+
+/// The seconds of its first minute at which its claims are restored. Nothing else may be done to it.
+fn restorations(pod: &Value) -> Vec<u64> {
+    let mut world = World::new(&plain(&["a"]), json!({}), json!([set("main", 1, GPU, json!({}))]));
+    world.pod("p", "main", pod);
+    let moves = (1..=60).filter_map(|second| Some((second, (world.wait(1), world.moves.remove("p")).1?)));
+    moves.inspect(|it| assert_eq!(it.1, Move::Restore)).map(|it| it.0).collect()
+}
+
 #[test]
-fn a_bound_pod_with_only_some_of_its_claims_on_record_has_all_pinned() {
-    let claims = ["gpus", "nics"].map(|it| json!({ "name": it, "resourceClaimTemplateName": it }));
-    let records = ["gpus", "nics"].map(|it| json!({ "name": it, "resourceClaimName": format!("p-{it}") }));
-    for count in 0..=2 {
-        let mut world = World::new(&plain(&["a"]), json!({}), json!([set("main", 1, GPU, json!({}))]));
-        let made = json!(records[..count]);
-        let patch = json!({ "spec": { "resourceClaims": claims }, "status": { "resourceClaimStatuses": made } });
-        world.pod("p", "main", &object(bound("0 a"), &patch).unwrap());
-        world.wait(5);
-        assert_eq!(world.moves.remove("p"), (count == 1).then_some(Move::Pin));
+fn a_bound_pod_with_only_some_of_its_claims_on_record_has_them_restored_at_once() {
+    for (made, expected) in [(0, &[][..]), (1, &[1, 10, 20, 40]), (2, &[10, 20, 40])] {
+        assert_eq!(restorations(&claiming(bound("0 a"), &["gpus", "nics"], made)), expected);
     }
 }
 
 #[test]
 fn the_claims_of_a_pod_with_no_sandbox_are_checked_ever_less_often() {
-    let (claims, made) = (
-        json!([{ "name": "gpus", "resourceClaimTemplateName": "gpus" }]),
-        json!([{ "name": "gpus", "resourceClaimName": "p-gpus" }]),
-    );
     for (node, has_sandbox, expected) in
         [(None, None, &[10, 20, 40][..]), (Some("a"), Some("False"), &[10, 20, 40]), (Some("a"), Some("True"), &[])]
     {
-        let mut world = World::new(&plain(&["a"]), json!({}), json!([set("main", 1, GPU, json!({}))]));
         let conditions = has_sandbox.map(|it| json!([{ "type": "PodReadyToStartContainers", "status": it }]));
-        let status = json!({ "resourceClaimStatuses": made, "conditions": conditions });
-        let patch = json!({ "spec": { "nodeName": node, "resourceClaims": claims }, "status": status });
-        world.pod("p", "main", &object(bound("0 a"), &patch).unwrap());
-        let checks = (1..=60).filter(|_| (world.wait(1), world.moves.remove("p")).1 == Some(Move::Restore));
-        assert_eq!(Vec::from_iter(checks), expected);
+        let patch = json!({ "spec": { "nodeName": node }, "status": { "conditions": conditions } });
+        assert_eq!(restorations(&object(claiming(bound("0 a"), &["gpus"], 1), &patch).unwrap()), expected);
     }
 }
 
 #[test]
 fn a_refused_pod_that_nothing_would_make_again_has_its_claims_checked() {
-    let mut world = World::new(&plain(&["a"]), json!({}), json!([set("main", 1, GPU, json!({}))]));
-    let spec = json!({ "resourceClaims": [{ "name": "gpus", "resourceClaimTemplateName": "gpus" }] });
-    let status = json!({ "resourceClaimStatuses": [{ "name": "gpus", "resourceClaimName": "p-gpus" }] });
-    let patch = json!({ "metadata": { "ownerReferences": [] }, "spec": spec, "status": status });
-    world.pod("p", "main", &object(refused("0 a"), &patch).unwrap());
-    world.wait(10);
-    assert_eq!(world.moves.get("p"), Some(&Move::Restore));
+    let patch = json!({ "metadata": { "ownerReferences": [] } });
+    assert_eq!(restorations(&object(claiming(refused("0 a"), &["gpus"], 1), &patch).unwrap()), [10, 20, 40]);
 }
 
 #[test]
