@@ -78,3 +78,14 @@ fn a_fuzzed_trace_gives_a_result_or_an_error_that_names_its_source() {
         });
     }
 }
+
+#[test]
+fn a_reader_that_has_gone_is_no_error() {
+    let folder = Folder::new();
+    for line in ["sample again", REPLAY, PACK] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let output = folder.command(line).stdout(writer).output().unwrap();
+        assert_eq!((output.status.code(), &*String::from_utf8_lossy(&output.stderr)), (Some(0), ""), "{line}");
+    }
+}

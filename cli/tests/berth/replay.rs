@@ -43,6 +43,24 @@ fn a_change_of_policy_shows_in_waits_preemptions_and_node_hours() {
 }
 
 #[test]
+fn a_job_ends_at_its_time_limit_and_takes_several_gpus_whole() {
+    let folder = two_teams("Never");
+    folder.put("jobs.csv", "timestamp,duration,time_limit,num_gpus,gpu_milli,team\n0,7200,3600,4,500,a");
+    assert_eq!(folder.json(REPLAY)["total"]["gpuHours"], 4.0);
+}
+
+#[test]
+fn a_team_with_no_queue_uses_the_default_namespaces_and_an_unused_setting_is_named() {
+    let folder = two_teams("Never");
+    let local = json!({ "kind": "LocalQueue", "metadata": { "name": "any" }, "spec": { "clusterQueue": "a" } });
+    let config = json!({ "kind": "Configuration", "waitForPodsReady": {} });
+    folder.put("queues.yaml", format!("{}\n---\n{local}\n---\n{config}", queues("Never")));
+    let text = folder.put("jobs.csv", "timestamp,duration,num_gpus,team\n0,3600,2,stranger").text(REPLAY);
+    assert!(text.contains("The Configuration's waitForPodsReady has no part in the replay."), "{text}");
+    assert_eq!(folder.json(REPLAY)["total"]["gpuHours"], 2.0);
+}
+
+#[test]
 fn the_sample_is_reported() {
     insta::assert_snapshot!(Folder::new().text(REPLAY));
 }

@@ -1,11 +1,13 @@
 //! GPUs that fail and recover, on a cluster with no alpha feature.
 
+use std::{thread::sleep, time::Duration};
+
 use serde_json::json;
 
 use crate::rig::{
     NODE_2, Stage, becomes, comes_to_say,
     manifests::{Pod, mig, template},
-    until,
+    text, until,
 };
 
 const UNHEALTHY: &str = "AcceleratorUnhealthy";
@@ -73,6 +75,26 @@ fn with_one_gpu_lost_the_device_plugin_gives_neighbours_from_the_rest() {
         stage.await_running(name);
         assert_eq!(stage.in_pod(name, "ls /dev | grep -x 'nvidia[0-9]' | tr -d 'a-z\\n'"), expected);
     }
+}
+
+#[test]
+fn a_gpu_that_comes_back_is_known_to_be_in_a_pod_of_the_device_plugin() {
+    let stage = Stage::new();
+    stage.use_device_plugin(NODE_2);
+    stage.apply(&[Pod::new().on(NODE_2).limit("nvidia.com/gpu", 1).named("one")]);
+    stage.await_running("one");
+    let inventory = || text(&stage.get(&format!("node/{NODE_2}"))["metadata"]["annotations"]["berth.dev/accelerators"]);
+    let in_use = || inventory().matches("inUse").count();
+    becomes(in_use, 1);
+    let lose =
+        format!("berth-machine fault lose {}", stage.in_pod("one", "ls /dev | grep -x 'nvidia[0-9]' | tr -d a-z"));
+    stage.meddle(NODE_2, &lose, "berth-machine fault clear");
+    stage.replace_agent(NODE_2);
+    becomes(in_use, 0);
+    // Longer than the agent goes on asking a kubelet that lists no device.
+    sleep(Duration::from_secs(10));
+    stage.on_node(NODE_2, "berth-machine fault clear");
+    becomes(in_use, 1);
 }
 
 #[test]

@@ -68,16 +68,23 @@ fn pods_travel_alone_in_groups_and_for_a_stateful_set(fleet: &Fleet) {
         pod["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] = "lq".into();
         pod
     };
-    let member = |name, gpus| {
+    // A group's name is in a label, or in an annotation.
+    let member = |name, gpus, place: &str| {
         let mut pod = queued(with_gpus(gpus).container("command", json!(["sleep", "2"])), name);
-        pod["metadata"]["labels"]["kueue.x-k8s.io/pod-group-name"] = "group".into();
+        pod["metadata"][place]["kueue.x-k8s.io/pod-group-name"] = place.into();
         pod["metadata"]["annotations"]["kueue.x-k8s.io/pod-group-total-count"] = "2".into();
         pod
     };
     let phase = |name: &str| manager.get(&format!("pod/{name}"))["status"]["phase"].take();
-    manager.apply(&[queued(with_gpus(1), "alone"), member("leader", 1), member("follower", 2)]);
-    becomes(|| ["alone", "leader", "follower"].map(phase), ["Running", "Succeeded", "Succeeded"]);
-    comes_to_say(|| manager.condition("workload/group", "Finished"), "True Succeeded");
+    manager.apply(&[queued(with_gpus(1), "alone"), member("leader", 1, "labels"), member("follower", 2, "labels")]);
+    manager.apply(&[member("first", 1, "annotations"), member("second", 1, "annotations")]);
+    becomes(
+        || (phase("alone"), ["leader", "follower", "first", "second"].map(phase)),
+        (json!("Running"), ["Succeeded"; 4].map(Value::from)),
+    );
+    for group in ["workload/labels", "workload/annotations"] {
+        comes_to_say(|| manager.condition(group, "Finished"), "True Succeeded");
+    }
     assert!(manager.get("pod/alone")["spec"]["nodeName"].is_null());
 
     manager.apply(&[with_gpus(1).serving("StatefulSet", "set", 2)]);

@@ -45,7 +45,10 @@ fn beside_gkes_own_dranet_the_nics_are_left_to_it() {
     let spec = json!({ "driver": "dra.net", "nodeName": NODE_1, "pool": { "name": NODE_1, "generation": 1, "resourceSliceCount": 1 } });
     let name = format!("{NODE_1}-dra.net-x7k2p");
     stage.apply(&[json!({ "apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": { "name": name }, "spec": spec })]);
+    stage.meddle("control", "ip link set m1n1 down", "ip link set m1n1 up");
     stage.replace_agent(NODE_1);
+    assert!(!stage.node_events(NODE_1).contains("eth1 has no carrier"), "that NIC is not Berth's to report");
+    stage.on_node("control", "ip link set m1n1 up");
     assert_eq!((names(), stage.dra_gpus(NODE_1).len()), (vec![name], 8));
     assert!(!stage.on_node(NODE_1, "ls /var/lib/kubelet/plugins_registry").contains("dra.net"));
     stage.kubectl("delete pod/earlier --wait=false");
