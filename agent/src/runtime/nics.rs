@@ -35,7 +35,7 @@ use crate::{
 /// The runtime gives a plugin two seconds in all.
 const LOOKUP_TIME: Duration = Duration::from_millis(800);
 const RETRY: Duration = Duration::from_secs(3);
-/// After each, in turn, the runtime is asked again for its sandboxes.
+/// After each, in turn, the runtime may be asked again for its sandboxes. The last repeats.
 const DOUBTS: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(30)];
 
 /// Those that have started and not stopped, by their pods' UIDs.
@@ -140,23 +140,30 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
     }
 }
 
-/// A sandbox that is starting just as the plugin connects is neither announced nor listed. So this returns, for the caller
-/// to connect again, if a claim that waited for one then still does. `doubts` counts the times for each claim.
+/// A sandbox that is starting just as the plugin connects is neither announced nor listed, and a runtime that has given the
+/// plugin up announces none. So this returns, for the caller to connect again, if a claim that waited for one at the last
+/// look still does. `doubts` counts the times for each claim.
 pub(super) async fn may_have_missed_one(agent: &Agent, doubts: &mut BTreeMap<String, usize>) {
-    let waits = |uid: &String| {
-        let claim = agent.view().records.nic_claims.get(uid).cloned();
-        claim.is_some_and(|it| it.prepared && !it.is_attached() && agent.sandboxes.of(&it.pod_uid).is_none())
-    };
-    let view = agent.view();
-    *doubts = view.records.nic_claims.keys().map(|uid| (uid.clone(), doubts.get(uid).copied().unwrap_or(0))).collect();
-    for (round, pause) in DOUBTS.into_iter().enumerate() {
-        sleep(pause).await;
-        let doubted = doubts.iter_mut().filter(|(uid, count)| **count <= round && waits(uid));
-        if doubted.map(|(_, count)| *count += 1).count() > 0 {
+    let waits = |it: &NicClaim| it.prepared && !it.is_attached() && agent.sandboxes.of(&it.pod_uid).is_none();
+    let mut waited = BTreeSet::from_iter(agent.view().records.nic_claims.keys().cloned());
+    for look in 0.. {
+        let round = look.min(DOUBTS.len() - 1);
+        sleep(DOUBTS[round]).await;
+        let claims = &agent.view().records.nic_claims;
+        doubts.retain(|uid, _| claims.contains_key(uid));
+        let waiting = BTreeSet::from_iter(claims.iter().filter(|it| waits(it.1)).map(|it| it.0.clone()));
+        let mut is_doubted = false;
+        for uid in waited.intersection(&waiting) {
+            let count = doubts.entry(uid.clone()).or_default();
+            if *count <= round {
+                (*count, is_doubted) = (*count + 1, true);
+            }
+        }
+        if is_doubted {
             return;
         }
+        waited = waiting;
     }
-    std::future::pending().await
 }
 
 async fn settle(agent: &Agent, uid: &str, claim: &NicClaim) -> Result<()> {

@@ -7,12 +7,19 @@ mod pb {
     tonic::include_proto!("nri");
 }
 
-use std::{io, path::PathBuf};
+use std::{io, path::PathBuf, time::Duration};
 
 use prost::Message as _;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    time::{Instant, timeout},
+};
 use tonic::Code;
 use wire::{Channel, Kind, Message, Wire};
+
+/// Half of what a runtime by default allows for an answer.
+const PROMPT_START: Duration = Duration::from_secs(1);
+const SILENCE_AFTER_SLOW_START: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -24,6 +31,8 @@ pub enum Error {
     TooLarge(u32),
     #[error("the runtime refused the plugin: {0}")]
     Refused(String),
+    #[error("the runtime has been silent since a slow start, so it may have given the plugin up")]
+    Silent,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -98,7 +107,7 @@ pub trait Plugin {
 
 /// Registers, then serves the runtime until the connection fails or the runtime shuts the plugin down.
 pub async fn run(socket: impl AsyncRead + AsyncWrite + Unpin, name: &str, plugin: &impl Plugin) -> Result<(), Error> {
-    let mut wire = Wire::new(socket);
+    let (mut wire, began, mut is_in_doubt) = (Wire::new(socket), Instant::now(), false);
     let register = pb::Request {
         service: "nri.pkg.api.v1alpha1.Runtime".into(),
         method: "RegisterPlugin".into(),
@@ -107,8 +116,11 @@ pub async fn run(socket: impl AsyncRead + AsyncWrite + Unpin, name: &str, plugin
     wire.send(Kind::Request, Message { channel: Channel::Runtime, call: 1, body: register.encode_to_vec() }).await?;
 
     loop {
+        let message = match is_in_doubt {
+            true => timeout(SILENCE_AFTER_SLOW_START, wire.receive()).await.map_err(|_| Error::Silent)??,
+            false => wire.receive().await?,
+        };
         // The runtime's first call can overtake its reply to the registration.
-        let message = wire.receive().await?;
         if message.channel == Channel::Runtime {
             match pb::Response::decode(&*message.body)?.status {
                 Some(status) if status.code != 0 => return Err(Error::Refused(status.message)),
@@ -121,6 +133,8 @@ pub async fn run(socket: impl AsyncRead + AsyncWrite + Unpin, name: &str, plugin
         if request.method == "Shutdown" {
             return Ok(());
         }
+        // containerd 1.7 forgets a plugin whose answer to this comes late, but leaves its connection open.
+        is_in_doubt = request.method == "Synchronize" && began.elapsed() > PROMPT_START;
     }
 }
 
@@ -255,6 +269,30 @@ mod tests {
             let response = request.and_then(|it| block_on(answer(&it, &Echo)).ok());
             response.inspect(|it| assert!(it.status.is_some())).is_some()
         });
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_silence_after_a_slow_start_ends_the_connection() {
+        async fn ending(delay: Duration, methods: &[&str]) -> Option<Error> {
+            let (ours, theirs) = tokio::io::duplex(4096);
+            let runtime = async {
+                let mut wire = Wire::new(theirs);
+                tokio::time::sleep(delay).await;
+                for (call, method) in (1..).zip(methods) {
+                    let body = pb::Request { method: (*method).into(), ..Default::default() }.encode_to_vec();
+                    wire.send(Kind::Request, Message { channel: Channel::Plugin, call, body }).await.unwrap();
+                }
+                tokio::time::sleep(Duration::from_hours(1)).await;
+            };
+            tokio::select! {
+                ended = run(ours, "test", &Echo) => Some(ended.unwrap_err()),
+                () = runtime => None,
+            }
+        }
+        let slow = Duration::from_secs(2);
+        assert!(matches!(ending(slow, &["Configure", "Synchronize"]).await, Some(Error::Silent)));
+        assert!(ending(slow, &["Configure", "Synchronize", "RunPodSandbox"]).await.is_none());
+        assert!(ending(slow / 4, &["Configure", "Synchronize"]).await.is_none());
     }
 
     #[tokio::test]

@@ -1,8 +1,8 @@
 //! For `LD_PRELOAD`: kills a program at its Nth step from now, where N is in the file that `$TRIPWIRE` names. With
 //! `pause` after the number, it stops the program instead.
 //!
-//! A step is an `fsync`, or a request on netlink if `$TRIPWIRE_NETLINK` is set. The agent syncs just before and just
-//! after it replaces a file, and the mock NVML just after it changes a GPU. So counting up from 1 stops the agent
+//! A step is an `fsync`, or a message to what `$TRIPWIRE_SENDS` names: `netlink` or `nri`. The agent syncs just before and
+//! just after it replaces a file, and the mock NVML just after it changes a GPU. So counting up from 1 stops the agent
 //! between every two steps that outlast it.
 
 use std::{
@@ -16,7 +16,7 @@ use nix::{
     libc,
     sys::{
         signal::{Signal, raise},
-        socket::{NetlinkAddr, getsockname},
+        socket::{NetlinkAddr, UnixAddr, getpeername, getsockname},
     },
 };
 
@@ -31,7 +31,14 @@ extern "C" fn fsync(_: c_int) -> c_int {
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
 unsafe extern "C" fn send(socket: c_int, bytes: *const c_void, size: usize, flags: c_int) -> isize {
-    if env::var_os("TRIPWIRE_NETLINK").is_some() && getsockname::<NetlinkAddr>(socket).is_ok() {
+    let is_step = match env::var("TRIPWIRE_SENDS").as_deref() {
+        Ok("netlink") => getsockname::<NetlinkAddr>(socket).is_ok(),
+        Ok("nri") => {
+            getpeername::<UnixAddr>(socket).is_ok_and(|it| it.path().is_some_and(|it| it.ends_with("nri.sock")))
+        }
+        _ => false,
+    };
+    if is_step {
         step();
     }
     // SAFETY: with no address, this is `send`, and the arguments are its caller's.

@@ -35,10 +35,11 @@ fn adorn(stage: &Stage) -> String {
 }
 
 /// Runs the agent outside its pod, and again whenever it ends, since the kubelet waits minutes between restarts.
-fn supervise(stage: &Stage) {
+/// `sends` are the messages that its tripwire counts.
+fn supervise(stage: &Stage, sends: &str) {
     stage.stop_agents();
     let agent = format!(
-        "KUBECONFIG={} TRIPWIRE=/run/tripwire TRIPWIRE_NETLINK=1 LD_PRELOAD={} {} --node-name={NODE_1} \
+        "KUBECONFIG={} TRIPWIRE=/run/tripwire TRIPWIRE_SENDS={sends} LD_PRELOAD={} {} --node-name={NODE_1} \
          --driver-root=$BERTH_MACHINE/driver --sysfs-root=$BERTH_MACHINE/sys",
         stage.kubeconfig,
         built("libberth_tripwire.so").display(),
@@ -65,7 +66,7 @@ fn signal(stage: &Stage, name: &str) {
 fn between_prepare_and_the_sandbox_the_agent_may_restart_pause_or_die() {
     let stage = Stage::new();
     let before = adorn(&stage);
-    supervise(&stage);
+    supervise(&stage, "netlink");
     // The runtime calls the CNI after the prepare, and before NRI. It may also call it late, for a pod that has gone.
     stage.meddle(
         NODE_1,
@@ -93,6 +94,28 @@ fn between_prepare_and_the_sandbox_the_agent_may_restart_pause_or_die() {
         stage.kubectl(&format!("delete pod/{mishap}"));
         becomes(|| stage.network(NODE_1), before.as_str());
     }
+}
+
+#[test]
+fn an_agent_that_the_runtime_has_silently_given_up_connects_again() {
+    let stage = Stage::new();
+    let before = adorn(&stage);
+    supervise(&stage, "nri");
+    let count = |words: &str, file: &str| stage.on_node(NODE_1, &format!("grep -c '{words}' {file} || :"));
+    let given_up = || count("failed to synchronize plugin", "/proc/1/cwd/logs/containerd.log");
+    let noticed = || count("silent since a slow start", "/var/log/agent.log");
+    let earlier = (given_up(), noticed());
+    // It registers and takes its configuration. Its third message answers the list of what runs.
+    stage.on_node(NODE_1, "echo 3 pause >/run/tripwire; kill $(</run/services/containerd.pid)");
+    until(given_up, |now| *now != earlier.0);
+    signal(&stage, "CONT");
+    until(noticed, |now| *now != earlier.1);
+
+    stage.apply(&[witness().named("pod")]);
+    stage.await_running("pod");
+    comes_to_say(|| stage.kubectl("logs pod"), COMPLETE);
+    stage.kubectl("delete pod/pod");
+    becomes(|| stage.network(NODE_1), before);
 }
 
 #[test]
@@ -145,7 +168,7 @@ fn cycle(cycles: u32, seed: u32) {
     const FAR: u64 = 1_000_000;
     let stage = Stage::new();
     let before = adorn(&stage);
-    supervise(&stage);
+    supervise(&stage, "netlink");
     // Long enough for the runtime to give up on it.
     let waker = "echo $$ >/run/waker.pid; while sleep 0.2; do pgrep -r T -x berth-agent && sleep 3 && pkill -CONT -x berth-agent; done";
     stage.meddle(NODE_1, &format!("setsid bash -c '{waker}' >/dev/null 2>&1 &"), "kill $(</run/waker.pid)");
