@@ -1,6 +1,6 @@
 //! A thousand jobs of mixed sizes come and go on 200 hollow nodes, among pods that no queue manages.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Instant};
 
 use serde_json::{Value, json};
 
@@ -13,9 +13,11 @@ use crate::rig::{
 
 const JOBS: usize = 1000;
 const BATCH: usize = 50;
+/// About 130 fill the nodes.
+const JOBS_AT_ONCE: usize = 180;
 const SECONDS: &str = "berth.dev/hollow-seconds";
 
-fn job(dice: &mut Dice, name: &str) -> Value {
+fn job(dice: &mut Dice, name: &str, mean_seconds: u64) -> Value {
     let (pods, pod, level) = match dice.below(20) {
         0 => (8, with_gpus(8), Some(RACK)),
         1 | 2 => (4, Pod::new().claims(&["gpus-8", "all-rdma"]), Some("berth.dev/block")),
@@ -24,8 +26,8 @@ fn job(dice: &mut Dice, name: &str) -> Value {
         _ => (1 + dice.below(2), with_gpus(dice.pick(&[1, 2, 4, 8])), None),
     };
     let mut job = gang(name, pods, pod, level);
-    // About 130 jobs fill the nodes. At these lengths that takes 1.3 new jobs a second, half of what two cores start.
-    job["spec"]["template"]["metadata"]["annotations"][SECONDS] = (40 + dice.below(120)).to_string().into();
+    let seconds = mean_seconds * (40 + u64::from(dice.below(120))) / 100;
+    job["spec"]["template"]["metadata"]["annotations"][SECONDS] = seconds.to_string().into();
     if dice.one_in(25) {
         job["metadata"]["labels"]["kueue.x-k8s.io/priority-class"] = "high".into();
     }
@@ -60,10 +62,13 @@ fn in_a_churn_on_200_nodes_every_admitted_job_is_bound_whole() {
         most_waiting = most_waiting.max(count);
         count
     };
+    let began = Instant::now();
     for first in (0..JOBS).step_by(BATCH) {
+        // On a slower machine the jobs last longer, or they would never fill the nodes.
+        let seconds = (began.elapsed().as_secs() * JOBS_AT_ONCE as u64 / first.max(BATCH) as u64).max(60);
         let mut squatter = with_gpus(1).named(&format!("squatter-{first}"));
         squatter["metadata"]["annotations"][SECONDS] = "30".into();
-        let jobs = (first..first + BATCH).map(|index| job(&mut dice, &format!("job-{index}")));
+        let jobs = (first..first + BATCH).map(|index| job(&mut dice, &format!("job-{index}"), seconds));
         cluster.apply(&Vec::from_iter(jobs.chain([squatter])));
         // No faster than the Job controller makes their pods, which is no part of what is tested.
         let unbound =
