@@ -72,10 +72,11 @@ fn a_fragmented_cluster_is_first_reported_and_then_consolidated_within_a_budget(
     let (all, others) = (|| pods(cluster, "kueue.x-k8s.io/podset"), || pods(cluster, "job-name!=pair"));
     let before = (all(), others());
 
-    let plan = until(|| report(cluster), |it| it["nodesToFree"] == 1);
+    // The nodes are uncordoned in turn, and a pass before the last would send the pair to the second.
+    let plan = until(|| report(cluster), |it| it["steps"][0]["moves"][0]["to"] == json!([NODES[2]]));
     assert_eq!(
-        (&plan["steps"][0]["empties"][0], &plan["podsToMove"], &plan["gpusToFree"]),
-        (&NODES[0].into(), &2.into(), &8.into())
+        [&plan["steps"][0]["empties"], &plan["nodesToFree"], &plan["podsToMove"], &plan["gpusToFree"]],
+        [&json!([NODES[0]]), &1.into(), &2.into(), &8.into()]
     );
     assert_eq!((&pass(cluster)["steps"], all(), taints(cluster)), (&plan["steps"], before.0, Default::default()));
     comes_to_say(|| cluster.asked("savings"), "Moving 2 pods would free 1 node with 8 GPUs");
