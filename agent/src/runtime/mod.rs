@@ -1,9 +1,10 @@
 //! The container runtime: what it announces by NRI, and whether it acts on CDI.
 
+mod doubts;
 pub mod gpus;
 pub mod nics;
 
-use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use berth_api::report::describe;
@@ -12,6 +13,7 @@ use berth_proto::{
     grpc,
     nri::{self, Event},
 };
+use doubts::Doubts;
 use tokio::{
     net::UnixStream,
     time::{Instant, sleep, timeout},
@@ -37,14 +39,14 @@ pub const NRI_OFF: &str = "a NIC cannot be given to a pod while NRI is off in th
 
 pub async fn follow(agent: Arc<Agent>) -> Result<()> {
     let socket = &agent.arguments.nri_socket;
-    let (mut lost, mut doubts) = (Instant::now(), BTreeMap::new());
+    let (mut lost, mut doubts, mut link) = (Instant::now(), Doubts::default(), nri::Link::default());
     loop {
         match UnixStream::connect(socket).await {
             Ok(stream) => {
                 report_nri(&agent, None).await;
                 let ended = tokio::select! {
-                    ended = nri::run(stream, "berth", &*agent) => Some(ended),
-                    () = nics::may_have_missed_one(&agent, &mut doubts) => None,
+                    ended = link.run(stream, "berth", &*agent) => Some(ended),
+                    () = doubts.arise(agent.views(), &agent.sandboxes) => None,
                 };
                 lost = Instant::now();
                 agent.gpu_users.forget();

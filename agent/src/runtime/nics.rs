@@ -35,8 +35,6 @@ use crate::{
 /// The runtime gives a plugin two seconds in all.
 const LOOKUP_TIME: Duration = Duration::from_millis(800);
 const RETRY: Duration = Duration::from_secs(3);
-/// After each, in turn, the runtime may be asked again for its sandboxes. The last repeats.
-const DOUBTS: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(30)];
 
 /// Those that have started and not stopped, by their pods' UIDs.
 #[derive(Default)]
@@ -57,7 +55,7 @@ impl Sandboxes {
         live.retain(|_, sandbox| has_network(sandbox));
     }
 
-    fn of(&self, pod_uid: &str) -> Option<nri::Sandbox> {
+    pub(super) fn of(&self, pod_uid: &str) -> Option<nri::Sandbox> {
         self.live().get(pod_uid).filter(|sandbox| has_network(sandbox)).cloned()
     }
 }
@@ -137,32 +135,6 @@ pub async fn follow(agent: Arc<Agent>) -> Result<()> {
             () = agent.sandboxes.found.notified() => {}
             () = sleep(RETRY) => {}
         }
-    }
-}
-
-/// A sandbox that is starting just as the plugin connects is neither announced nor listed, and a runtime that has given the
-/// plugin up announces none. So this returns, for the caller to connect again, if a claim that waited for one at the last
-/// look still does. `doubts` counts the times for each claim.
-pub(super) async fn may_have_missed_one(agent: &Agent, doubts: &mut BTreeMap<String, usize>) {
-    let waits = |it: &NicClaim| it.prepared && !it.is_attached() && agent.sandboxes.of(&it.pod_uid).is_none();
-    let mut waited = BTreeSet::from_iter(agent.view().records.nic_claims.keys().cloned());
-    for look in 0.. {
-        let round = look.min(DOUBTS.len() - 1);
-        sleep(DOUBTS[round]).await;
-        let claims = &agent.view().records.nic_claims;
-        doubts.retain(|uid, _| claims.contains_key(uid));
-        let waiting = BTreeSet::from_iter(claims.iter().filter(|it| waits(it.1)).map(|it| it.0.clone()));
-        let mut is_doubted = false;
-        for uid in waited.intersection(&waiting) {
-            let count = doubts.entry(uid.clone()).or_default();
-            if *count <= round {
-                (*count, is_doubted) = (*count + 1, true);
-            }
-        }
-        if is_doubted {
-            return;
-        }
-        waited = waiting;
     }
 }
 

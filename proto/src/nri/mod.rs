@@ -7,7 +7,7 @@ mod pb {
     tonic::include_proto!("nri");
 }
 
-use std::{io, path::PathBuf, time::Duration};
+use std::{io, mem, path::PathBuf, time::Duration};
 
 use prost::Message as _;
 use tokio::{
@@ -19,7 +19,9 @@ use wire::{Channel, Kind, Message, Wire};
 
 /// Half of what a runtime by default allows for an answer.
 const PROMPT_START: Duration = Duration::from_secs(1);
+/// It doubles each time, since a node may be slow and merely idle.
 const SILENCE_AFTER_SLOW_START: Duration = Duration::from_secs(5);
+const MOST_DOUBLINGS: u32 = 4;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -105,36 +107,56 @@ pub trait Plugin {
     fn synchronized(&self) {}
 }
 
-/// Registers, then serves the runtime until the connection fails or the runtime shuts the plugin down.
-pub async fn run(socket: impl AsyncRead + AsyncWrite + Unpin, name: &str, plugin: &impl Plugin) -> Result<(), Error> {
-    let (mut wire, began, mut is_in_doubt) = (Wire::new(socket), Instant::now(), false);
-    let register = pb::Request {
-        service: "nri.pkg.api.v1alpha1.Runtime".into(),
-        method: "RegisterPlugin".into(),
-        payload: pb::RegisterPluginRequest { plugin_name: name.into(), plugin_idx: "10".into() }.encode_to_vec(),
-    };
-    wire.send(Kind::Request, Message { channel: Channel::Runtime, call: 1, body: register.encode_to_vec() }).await?;
+/// One plugin's connections, one after another.
+#[derive(Default)]
+pub struct Link {
+    /// How many in a row have ended as [`Error::Silent`].
+    silences: u32,
+}
 
-    loop {
-        let message = match is_in_doubt {
-            true => timeout(SILENCE_AFTER_SLOW_START, wire.receive()).await.map_err(|_| Error::Silent)??,
-            false => wire.receive().await?,
+impl Link {
+    /// Registers, then serves the runtime until the connection fails or the runtime shuts the plugin down.
+    pub async fn run(
+        &mut self,
+        socket: impl AsyncRead + AsyncWrite + Unpin,
+        name: &str,
+        plugin: &impl Plugin,
+    ) -> Result<(), Error> {
+        let (mut wire, began, mut is_in_doubt) = (Wire::new(socket), Instant::now(), false);
+        let silences = mem::take(&mut self.silences);
+        let patience = SILENCE_AFTER_SLOW_START * 2_u32.pow(silences.min(MOST_DOUBLINGS));
+        let register = pb::Request {
+            service: "nri.pkg.api.v1alpha1.Runtime".into(),
+            method: "RegisterPlugin".into(),
+            payload: pb::RegisterPluginRequest { plugin_name: name.into(), plugin_idx: "10".into() }.encode_to_vec(),
         };
-        // The runtime's first call can overtake its reply to the registration.
-        if message.channel == Channel::Runtime {
-            match pb::Response::decode(&*message.body)?.status {
-                Some(status) if status.code != 0 => return Err(Error::Refused(status.message)),
-                _ => continue,
+        wire.send(Kind::Request, Message { channel: Channel::Runtime, call: 1, body: register.encode_to_vec() })
+            .await?;
+
+        loop {
+            let message = match is_in_doubt {
+                true => timeout(patience, wire.receive()).await.map_err(|_| {
+                    self.silences = silences.saturating_add(1);
+                    Error::Silent
+                })??,
+                false => wire.receive().await?,
+            };
+            // The runtime's first call can overtake its reply to the registration.
+            if message.channel == Channel::Runtime {
+                match pb::Response::decode(&*message.body)?.status {
+                    Some(status) if status.code != 0 => return Err(Error::Refused(status.message)),
+                    _ => continue,
+                }
             }
+            let request = pb::Request::decode(&*message.body)?;
+            let response = answer(&request, plugin).await?;
+            wire.send(Kind::Response, Message { body: response.encode_to_vec(), ..message }).await?;
+            if request.method == "Shutdown" {
+                return Ok(());
+            }
+            // containerd 1.7 forgets a plugin whose answer to this comes late, but leaves its connection open.
+            is_in_doubt = request.method == "Synchronize" && began.elapsed() > PROMPT_START;
         }
-        let request = pb::Request::decode(&*message.body)?;
-        let response = answer(&request, plugin).await?;
-        wire.send(Kind::Response, Message { body: response.encode_to_vec(), ..message }).await?;
-        if request.method == "Shutdown" {
-            return Ok(());
-        }
-        // containerd 1.7 forgets a plugin whose answer to this comes late, but leaves its connection open.
-        is_in_doubt = request.method == "Synchronize" && began.elapsed() > PROMPT_START;
     }
 }
 
@@ -271,28 +293,44 @@ mod tests {
         });
     }
 
+    const SLOW: Duration = Duration::from_secs(2);
+    const START: [&str; 2] = ["Configure", "Synchronize"];
+
+    /// The runtime makes these calls after a delay, and no more. Returns the seconds until the plugin gives up, if it does.
+    async fn borne_silence(link: &mut Link, delay: Duration, methods: &[&str]) -> Option<u64> {
+        let ((ours, theirs), last_call) = (tokio::io::duplex(4096), Instant::now() + delay);
+        let runtime = async {
+            let mut wire = Wire::new(theirs);
+            tokio::time::sleep(delay).await;
+            for (call, method) in (1..).zip(methods) {
+                let body = pb::Request { method: (*method).into(), ..Default::default() }.encode_to_vec();
+                wire.send(Kind::Request, Message { channel: Channel::Plugin, call, body }).await.unwrap();
+            }
+            tokio::time::sleep(Duration::from_hours(1)).await;
+        };
+        tokio::select! {
+            ended = link.run(ours, "test", &Echo) => assert!(matches!(ended, Err(Error::Silent)), "{ended:?}"),
+            () = runtime => return None,
+        }
+        Some(last_call.elapsed().as_secs())
+    }
+
     #[tokio::test(start_paused = true)]
     async fn only_silence_after_a_slow_start_ends_the_connection() {
-        async fn ending(delay: Duration, methods: &[&str]) -> Option<Error> {
-            let (ours, theirs) = tokio::io::duplex(4096);
-            let runtime = async {
-                let mut wire = Wire::new(theirs);
-                tokio::time::sleep(delay).await;
-                for (call, method) in (1..).zip(methods) {
-                    let body = pb::Request { method: (*method).into(), ..Default::default() }.encode_to_vec();
-                    wire.send(Kind::Request, Message { channel: Channel::Plugin, call, body }).await.unwrap();
-                }
-                tokio::time::sleep(Duration::from_hours(1)).await;
-            };
-            tokio::select! {
-                ended = run(ours, "test", &Echo) => Some(ended.unwrap_err()),
-                () = runtime => None,
-            }
+        let link = &mut Link::default();
+        assert_eq!(borne_silence(link, SLOW, &START).await, Some(5));
+        assert_eq!(borne_silence(link, SLOW, &["Configure", "Synchronize", "RunPodSandbox"]).await, None);
+        assert_eq!(borne_silence(link, SLOW / 4, &START).await, None);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn each_silence_in_a_row_is_borne_longer() {
+        let link = &mut Link::default();
+        for seconds in [5, 10, 20, 40, 80, 80] {
+            assert_eq!(borne_silence(link, SLOW, &START).await, Some(seconds));
         }
-        let slow = Duration::from_secs(2);
-        assert!(matches!(ending(slow, &["Configure", "Synchronize"]).await, Some(Error::Silent)));
-        assert!(ending(slow, &["Configure", "Synchronize", "RunPodSandbox"]).await.is_none());
-        assert!(ending(slow / 4, &["Configure", "Synchronize"]).await.is_none());
+        borne_silence(link, SLOW / 4, &START).await;
+        assert_eq!(borne_silence(link, SLOW, &START).await, Some(5));
     }
 
     #[tokio::test]
