@@ -87,7 +87,9 @@ async fn advance(pods: Api<Pod>, pod: Pod) -> kube::Result<()> {
         (Some("Running"), _, Some(seconds)) => (sleep(Duration::from_secs(seconds)).await, "Succeeded").1,
         _ => return Ok(()),
     };
-    let ready = json!({ "type": "Ready", "status": if next == "Running" { "True" } else { "False" }, "lastTransitionTime": Time(Timestamp::now()) });
-    let patch = json!({ "metadata": { "resourceVersion": pod.resource_version() }, "status": { "phase": next, "conditions": [ready] } });
+    let status = if next == "Running" { "True" } else { "False" };
+    let conditions = ["PodReadyToStartContainers", "Ready"]
+        .map(|kind| json!({ "type": kind, "status": status, "lastTransitionTime": Time(Timestamp::now()) }));
+    let patch = json!({ "metadata": { "resourceVersion": pod.resource_version() }, "status": { "phase": next, "conditions": conditions } });
     pods.patch_status(&name, &PatchParams::default(), &Patch::Strategic(patch)).await.map(drop)
 }
