@@ -103,6 +103,11 @@ fn a_lease_is_renewed_while_its_pod_runs_and_released_for_the_next() {
     stage.kubectl("delete pod/served");
     stage.apply(&[Pod::new().on(NODE_1).claims(&["asked"]).named("asked")]);
     becomes(|| stage.nic_status("asked"), ["gpu0rdma0 02:00:00:00:00:42 192.168.2.77/24"]);
+
+    stage.meddle("control", "kill -STOP $(</run/dhcp.pid)", "kill -CONT $(</run/dhcp.pid)");
+    let warnings = || stage.kubectl("get events --field-selector=reason=LeaseNotRenewed");
+    comes_to_say(warnings, "it keeps 192.168.2.77, which the server may give to another");
+    stage.in_pod("asked", "ping -c1 -W5 192.168.2.254");
     stage.kubectl("delete pod/asked");
     becomes(|| stage.network(NODE_1), before);
 }

@@ -142,7 +142,10 @@ fn a_nic_that_is_plugged_in_again_goes_back_to_its_pod_and_a_name_that_was_taken
     stage.await_running("pod");
     let index = || stage.in_pod("pod", "ip -oneline -4 address show gpu7rdma0 || :");
     let first = index();
+    stage.beside_pod("pod", "ip link set gpu7rdma0 down name aside; ip link add gpu7rdma0 type bridge");
     stage.on_node("control", "ip link del m1n9");
+    comes_to_say(|| stage.kubectl("get events --field-selector=reason=NicsNotMoved"), "gpu7rdma0");
+    stage.beside_pod("pod", "ip link del gpu7rdma0");
     until(index, |now| now.contains("192.168.9.1/24") && *now != first);
 
     stage.on_node(NODE_1, "ip link add gpu7rdma0 type bridge");
