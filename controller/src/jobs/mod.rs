@@ -7,6 +7,7 @@ mod defaults;
 mod follow;
 pub mod gated;
 pub mod labels;
+mod line;
 mod perform;
 mod slices;
 mod step;
@@ -20,7 +21,8 @@ use berth_planner::Key;
 pub use defaults::LABEL as DEFAULT_QUEUE_LABEL;
 pub use gated::{GATE, MANAGED_LABEL};
 use kube::Client;
-use perform::Performer;
+use line::Line;
+use perform::{Look, Performer};
 pub use step::RESUBMITTED_ANNOTATION;
 use tokio::sync::Notify;
 pub use webhook::routes;
@@ -44,7 +46,7 @@ impl fmt::Display for JobId {
 }
 
 struct Queues {
-    /// Jobs that may have no Workload. They are served one at a time, so that Workloads arrive in the jobs' order.
+    /// Jobs that may have no Workload. Several are read at once, but their Workloads are made in this order.
     arrivals: WorkQueue<JobId, ()>,
     changes: WorkQueue<JobId, ()>,
 }
@@ -74,9 +76,10 @@ impl Jobs {
         // A job whose Workload Kueue named would be stopped for having none, if it were looked at before that is known.
         let work = async {
             workloads_listed.notified().await;
+            let line = Line::default();
             tokio::join!(
-                queues.arrivals.run(1, async |job, ()| performer.advance(&job, None).await),
-                queues.changes.run(8, async |job, ()| performer.advance(&job, Some(&queues.arrivals)).await),
+                queues.arrivals.run(8, |job, ()| performer.advance(job, Look::Arrival(line.join()))),
+                queues.changes.run(8, |job, ()| performer.advance(job, Look::Change(&queues.arrivals))),
             )
         };
         let defaults = defaults::run(&performer.client);

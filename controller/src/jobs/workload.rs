@@ -2,16 +2,12 @@
 
 use berth_api::{
     kueue::{Opaque, PodSet, Ranks, TopologyRequest, Workload, WorkloadSpec},
-    names::{
-        self, IN_USE_FINALIZER, JOB_UID_LABEL, ORIGIN_LABEL, REPLACES_ANNOTATION, SLICE_NAME_ANNOTATION,
-        SUBMITTED_ANNOTATION,
-    },
+    names::{self, IN_USE_FINALIZER, JOB_UID_LABEL, ORIGIN_LABEL, REPLACES_ANNOTATION, SLICE_NAME_ANNOTATION},
 };
 use berth_planner::Key;
 use k8s_openapi::{
     api::core::v1::PodTemplateSpec,
     apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta},
-    jiff::Timestamp,
 };
 use kube::{Resource, ResourceExt, core::Selector};
 use serde_json::json;
@@ -126,7 +122,6 @@ pub fn plain(name: &str, meta: &ObjectMeta, pod_sets: Vec<PodSet>) -> Workload {
     let annotations = workload.annotations_mut();
     annotations.extend(labels::passed_on(meta));
     annotations.extend(meta.name.clone().map(|name| (OWNER_ANNOTATION.into(), name)));
-    annotations.insert(SUBMITTED_ANNOTATION.into(), Timestamp::now().as_microsecond().to_string());
     workload.finalizers_mut().push(IN_USE_FINALIZER.into());
     workload
 }

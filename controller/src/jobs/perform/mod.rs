@@ -32,7 +32,7 @@ use on_workload::NoPriorityClass;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{JobId, gated};
+use super::{JobId, gated, line::Place};
 use crate::{
     config::Config,
     kinds,
@@ -42,8 +42,26 @@ use crate::{
 /// A job's pods are not watched, so their end is polled for.
 const POD_POLL: Duration = Duration::from_secs(1);
 
-/// Where a look at a changed job leaves the creation of its Workload. A look at an arrival has none, and does only that.
-type Arrivals<'a> = Option<&'a WorkQueue<JobId, ()>>;
+pub enum Look<'a> {
+    /// Only submits the job, in its turn.
+    Arrival(Place<'a>),
+    /// Takes any other step, and leaves that one to this queue.
+    Change(&'a WorkQueue<JobId, ()>),
+}
+
+impl Look<'_> {
+    /// Whether the step that is due is for this look to take.
+    fn takes(&self, id: &JobId, is_submission: bool) -> bool {
+        match self {
+            Self::Arrival(_) => is_submission,
+            Self::Change(arrivals) if is_submission => {
+                arrivals.push(id.clone(), ());
+                false
+            }
+            Self::Change(_) => true,
+        }
+    }
+}
 
 trait Namespaced: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned {}
 impl<K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned> Namespaced
@@ -65,10 +83,10 @@ impl Performer {
         Self { client: client.clone(), config, recorder, index: Mutex::default(), pauses: rollout::Pauses::default() }
     }
 
-    pub async fn advance(&self, id: &JobId, arrivals: Arrivals<'_>) -> Result<Next> {
+    pub async fn advance(&self, id: JobId, look: Look<'_>) -> Result<Next> {
         match self.config.kinds.named(&id.kind).filter(|_| id.kind != gated::POD) {
-            Some(kind) => self.advance_job(id, kind, arrivals).await,
-            None => self.advance_pods(id, arrivals).await,
+            Some(kind) => self.advance_job(&id, kind, look).await,
+            None => self.advance_pods(&id, look).await,
         }
     }
 

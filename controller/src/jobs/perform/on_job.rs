@@ -18,7 +18,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use super::{Arrivals, POD_POLL, Performer};
+use super::{Look, POD_POLL, Performer};
 use crate::{
     jobs::{
         JobId, gated,
@@ -37,11 +37,10 @@ fn about(job: &Job) -> ObjectReference {
 }
 
 impl Performer {
-    pub(super) async fn advance_job(&self, id: &JobId, kind: &Arc<Kind>, arrivals: Arrivals<'_>) -> Result<Next> {
+    pub(super) async fn advance_job(&self, id: &JobId, kind: &Arc<Kind>, look: Look<'_>) -> Result<Next> {
         let (job, all) = self.read(id, kind).await?;
         let Some((step, workload, has_pods)) = slices::next(job.as_ref(), &all) else { return Ok(Next::Done) };
-        if (step == Step::Submit) == arrivals.is_some() {
-            arrivals.into_iter().for_each(|it| it.push(id.clone(), ()));
+        if !look.takes(id, step == Step::Submit) {
             return Ok(Next::Done);
         }
         if let Some(workload) = workload.filter(|_| has_pods && step.awaits_pods(job.as_ref())) {
@@ -53,14 +52,14 @@ impl Performer {
         }
         let result = match (&job, workload) {
             (Some(job), None) if !self.is_queued(&job.metadata).await? => Ok(()),
-            (Some(job), _) => self.take(id, job, workload, step).await,
+            (Some(job), _) => self.take(id, job, workload, step, look).await,
             (None, Some(workload)) => self.tend(None, workload, step, &[]).await,
             (None, None) => Ok(()),
         };
         self.reported(job.as_ref().map(about), result.map(|()| Next::Done)).await
     }
 
-    async fn take(&self, id: &JobId, job: &Job, workload: Option<&Workload>, step: Step) -> Result<()> {
+    async fn take(&self, id: &JobId, job: &Job, workload: Option<&Workload>, step: Step, look: Look<'_>) -> Result<()> {
         match (step, workload) {
             (Step::Stop(why), _) => self.stop(job, workload, why).await,
             (Step::Submit | Step::Grow, older) => {
@@ -68,7 +67,8 @@ impl Performer {
                 match labels::label(&job.metadata, PREBUILT_LABEL).filter(|_| older.is_none()) {
                     Some(name) => self.take_over(job, name).await,
                     None => {
-                        self.create(about(job), &job.metadata, job.priority_class(), workload::new(job, older)).await?;
+                        self.create(about(job), &job.metadata, job.priority_class(), workload::new(job, older), look)
+                            .await?;
                         self.show_as_suspended(job).await;
                         Ok(())
                     }

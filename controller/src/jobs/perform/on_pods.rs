@@ -22,7 +22,7 @@ use kube::{
 };
 use serde_json::json;
 
-use super::{Arrivals, POD_POLL, Performer};
+use super::{Look, POD_POLL, Performer};
 use crate::{
     clock,
     jobs::{
@@ -40,7 +40,7 @@ use crate::{
 const AT_ONCE: usize = 16;
 
 impl Performer {
-    pub(super) async fn advance_pods(&self, id: &JobId, arrivals: Arrivals<'_>) -> Result<Next> {
+    pub(super) async fn advance_pods(&self, id: &JobId, look: Look<'_>) -> Result<Next> {
         let name = match id.kind == GROUP {
             true => id.key.name.clone(),
             false => self
@@ -66,19 +66,25 @@ impl Performer {
                 "the label {GROUP_LABEL}: Workload {name} is not a group's; choose another name"
             );
             let Some(action) = gated::next(&gang, workload.as_ref()).filter(|_| is_ours) else { return Ok(Next::Done) };
-            if matches!(action, Action::Submit(_)) == arrivals.is_some() {
-                arrivals.into_iter().for_each(|it| it.push(id.clone(), ()));
+            if !look.takes(id, matches!(action, Action::Submit(_))) {
                 return Ok(Next::Done);
             }
             match gang.pods.first().filter(|_| workload.is_none()) {
                 Some(pod) if !self.is_queued(&pod.metadata).await? && !is_gated(pod) => Ok(Next::Done),
-                _ => self.act(&gang, &name, workload.as_ref(), action).await,
+                _ => self.act(&gang, &name, workload.as_ref(), action, look).await,
             }
         };
         self.reported(about, result.await).await
     }
 
-    async fn act(&self, gang: &Gang, name: &str, workload: Option<&Workload>, action: Action<'_>) -> Result<Next> {
+    async fn act(
+        &self,
+        gang: &Gang,
+        name: &str,
+        workload: Option<&Workload>,
+        action: Action<'_>,
+        look: Look<'_>,
+    ) -> Result<Next> {
         let about = gang.pods.iter().find(|pod| is_gated(pod)).or(gang.pods.first()).map(|pod| pod.object_ref(&()));
         let class = gang
             .pods
@@ -90,7 +96,7 @@ impl Performer {
             (Action::MakeRoom(pod), ..) => return self.make_room(pod).await,
             (Action::Submit(_), ..) if let Some(pause) = self.pauses.of(&gang.pods) => return Ok(Next::After(pause)),
             (Action::Submit(sets), _, Some((about, meta))) => {
-                self.create(about, meta, class, new_workload(gang, name, meta, sets)).await?
+                self.create(about, meta, class, new_workload(gang, name, meta, sets), look).await?
             }
             (Action::Complain(why), _, Some((about, _))) => {
                 self.recorder.tell(about, Severity::Warning, "ErrWorkloadCompose", &why).await

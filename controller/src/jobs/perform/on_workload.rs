@@ -12,8 +12,8 @@ use berth_api::{
         },
     },
     names::{
-        CLUSTER_QUEUE_LABEL, IN_USE_FINALIZER, MAX_LABEL_VALUE, SLICE_NAME_ANNOTATION, TOPOLOGY_GATE,
-        WORKLOAD_ANNOTATION,
+        CLUSTER_QUEUE_LABEL, IN_USE_FINALIZER, MAX_LABEL_VALUE, SLICE_NAME_ANNOTATION, SUBMITTED_ANNOTATION,
+        TOPOLOGY_GATE, WORKLOAD_ANNOTATION,
     },
 };
 use k8s_openapi::{
@@ -22,6 +22,7 @@ use k8s_openapi::{
         scheduling::v1::PriorityClass,
     },
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
+    jiff,
 };
 use kube::{
     Api, ResourceExt,
@@ -29,7 +30,7 @@ use kube::{
 };
 use serde_json::json;
 
-use super::Performer;
+use super::{Look, Performer};
 use crate::{
     clock, flavors,
     jobs::{
@@ -52,10 +53,19 @@ impl Performer {
         meta: &ObjectMeta,
         class: Option<&str>,
         mut workload: Workload,
+        look: Look<'_>,
     ) -> Result<()> {
         (workload.spec.priority_class_ref, workload.spec.priority) = self.priority(meta, class).await?.unzip();
         let api = self.api(&workload.namespace().unwrap_or_default());
-        api.create(&PostParams::default(), &workload).await.context("creating the Workload")?;
+        if let Look::Arrival(place) = &look {
+            place.turn().await;
+        }
+        // The queue goes by this, so it is read in turn too.
+        let now = jiff::Timestamp::now().as_microsecond();
+        workload.annotations_mut().insert(SUBMITTED_ANNOTATION.into(), now.to_string());
+        let created = api.create(&PostParams::default(), &workload).await;
+        drop(look);
+        created.context("creating the Workload")?;
         let note = format!("Queued as Workload {}", workload.name_any());
         self.recorder.tell(about, Severity::Normal, "CreatedWorkload", &note).await;
         Ok(())

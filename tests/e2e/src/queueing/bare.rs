@@ -49,6 +49,7 @@ fn given_only_a_kubeconfig_it_runs_the_queue() {
     what_has_finished_is_not_counted_after_a_restart(cluster);
     the_configuration_file_is_followed(cluster);
     berths_own_policies_are_asked_for_by_annotation(cluster);
+    a_backlog_of_jobs_gets_its_workloads_in_the_order_in_which_it_came(cluster);
     let made = cluster.kubectl("get leases,secrets,namespaces,mutatingwebhookconfigurations -A -o name");
     assert!(!made.contains("berth"), "{made}");
 }
@@ -198,4 +199,28 @@ fn berths_own_policies_are_asked_for_by_annotation(cluster: &Cluster) {
     let _controller = start(cluster, None);
     says(cluster, "head", "has spent its berth.dev/gpu-hours until");
     assert_eq!(cluster.condition("workload/young", "Evicted"), "");
+}
+
+fn a_backlog_of_jobs_gets_its_workloads_in_the_order_in_which_it_came(cluster: &Cluster) {
+    let path = "/apis/kueue.x-k8s.io/v1beta2/namespaces/default/workloads";
+    let before: Value = serde_json::from_str(&cluster.kubectl(&format!("get --raw {path}"))).unwrap();
+    let names = Vec::from_iter((100..160).rev().map(|it| format!("job-{it}")));
+    let mut jobs = Vec::from_iter(names.iter().map(|name| one().job(name)));
+    jobs.iter_mut().for_each(|job| job["spec"]["suspend"] = true.into());
+    // One that fails holds up no other.
+    let mut classless = jobs[0].clone();
+    classless["metadata"]["name"] = "classless".into();
+    classless["spec"]["template"]["spec"]["priorityClassName"] = "absent".into();
+    jobs.insert(10, classless);
+    cluster.apply(&jobs);
+
+    let _controller = start(cluster, None);
+    until(|| cluster.workload("job-100"), |it| !it.is_null());
+    let version = text(&before["metadata"]["resourceVersion"]);
+    let changes = cluster.kubectl(&format!("get --raw {path}?watch=1&resourceVersion={version}&timeoutSeconds=1"));
+    let changes = changes.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let made = Vec::from_iter(changes.filter(|it| it["type"] == "ADDED").map(|mut it| it["object"]["metadata"].take()));
+    assert_eq!(Vec::from_iter(made.iter().map(|it| text(&it["ownerReferences"][0]["name"]))), names);
+    let stamps = Vec::from_iter(made.iter().map(|it| text(&it["annotations"]["berth.dev/submitted"])));
+    assert!(stamps.is_sorted_by(|a, b| a < b), "{stamps:?}");
 }
