@@ -20,7 +20,7 @@ use kube::{
     Api, Client, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams},
 };
-use rcgen::{CertificateParams, KeyPair};
+use rcgen::{CertificateParams, KeyPair, PKCS_ECDSA_P256_SHA256};
 use rustls::{
     ServerConfig,
     client::verify_server_name,
@@ -240,7 +240,8 @@ fn issue(secret: &mut Secret, host: &str, now: OffsetDateTime, lifetime: Duratio
     // The API server's clock may be behind.
     params.not_before = now - Duration::from_secs(3600);
     params.not_after = now + lifetime;
-    let key = KeyPair::generate()?;
+    // The default, P-384, makes each handshake many times dearer on both sides.
+    let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
     let certificate = params.self_signed(&key)?.pem().into_bytes();
     store(secret, [&certificate, key.serialize_pem().as_bytes(), &certificate], now, lifetime);
     Ok(())

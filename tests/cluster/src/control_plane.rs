@@ -2,10 +2,9 @@
 
 use anyhow::Result;
 use berth_machine::write;
-use rcgen::KeyPair;
 
 use crate::{
-    pki::ADMINISTRATORS,
+    pki::{ADMINISTRATORS, new_key},
     up::{Start, words},
 };
 
@@ -24,7 +23,7 @@ pub fn start_api_server(start: &Start) -> Result<()> {
     let names = [subnet.control().to_string(), subnet.api_service().to_string(), "kubernetes.default.svc".into()];
     start.authority.issue("kube-apiserver", ADMINISTRATORS, &names)?.save(&host.folder.join("apiserver"))?;
     start.authority.issue("front-proxy", "", &[])?.save(&host.folder.join("proxy"))?;
-    let accounts = KeyPair::generate()?;
+    let accounts = new_key()?;
     write(&host.folder.join("accounts.key"), accounts.serialize_pem())?;
     write(&host.folder.join("accounts.pub"), accounts.public_key_pem())?;
     write(&host.folder.join("ca.crt"), start.authority.certificate())?;

@@ -5,7 +5,10 @@ use std::{net::Ipv4Addr, path::Path};
 use anyhow::Result;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use berth_machine::write;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair,
+    PKCS_ECDSA_P256_SHA256,
+};
 use serde_json::json;
 
 pub const ADMINISTRATORS: &str = "system:masters";
@@ -21,6 +24,11 @@ pub struct Credential {
     key: String,
 }
 
+/// The API server checks a client's certificate at each request. With P-384 that is a third of all its work.
+pub fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?)
+}
+
 fn params(user: &str, group: &str, hosts: &[String]) -> Result<CertificateParams> {
     let mut params = CertificateParams::new(hosts)?;
     params.distinguished_name = DistinguishedName::new();
@@ -33,11 +41,7 @@ impl Authority {
     pub fn new(cluster: &str, server: Ipv4Addr) -> Result<Self> {
         let mut params = params(cluster, "Berth local cluster", &[])?;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        Ok(Self {
-            issuer: CertifiedIssuer::self_signed(params, KeyPair::generate()?)?,
-            cluster: cluster.into(),
-            server,
-        })
+        Ok(Self { issuer: CertifiedIssuer::self_signed(params, new_key()?)?, cluster: cluster.into(), server })
     }
 
     pub fn certificate(&self) -> String {
@@ -46,7 +50,7 @@ impl Authority {
 
     /// Good as a client, and as a server of `hosts`.
     pub fn issue(&self, user: &str, group: &str, hosts: &[String]) -> Result<Credential> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let certificate = params(user, group, hosts)?.signed_by(&key, &self.issuer)?.pem();
         Ok(Credential { certificate, key: key.serialize_pem() })
     }
