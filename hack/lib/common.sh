@@ -36,7 +36,7 @@ need_root() {
 }
 
 as_root() {
-  if ((EUID == 0)); then "$@"; else sudo env "PATH=$PATH" "$@"; fi
+  if ((EUID == 0)); then "$@"; else sudo env "PATH=$PATH" "GOMAXPROCS=${GOMAXPROCS:-}" "$@"; fi
 }
 
 cargo_here() { cargo "$1" --locked --manifest-path "$root/Cargo.toml" "${@:2}"; }

@@ -62,7 +62,8 @@ impl Host {
         write(&self.folder.join("host.json"), serde_json::to_vec(&Settings { cgroups, node })?)?;
         ["services", "logs"].iter().try_for_each(|folder| fs::create_dir(self.folder.join(folder)))?;
         let mut launch = Command::new(env::current_exe()?);
-        launch.arg("launch").arg(&self.folder).env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
+        launch.arg("launch").arg(&self.folder).env_clear();
+        launch.envs(["PATH", "GOMAXPROCS"].into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
         // Kubernetes' programs would spend much of their time collecting garbage.
         launch.env("GOGC", "300");
         // Init shares the launcher's standard error until it is set up.
